@@ -1,0 +1,1 @@
+"""The load generator, its report, and the comparisons with peers."""

@@ -1,0 +1,1 @@
+"""Quantization schemes, kernels, models and warm compilation, in one process."""

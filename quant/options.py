@@ -1,0 +1,33 @@
+"""How a model is loaded and run. Imports no torch, so that frontends can share the names."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Scheme = Literal["w8a8", "w4a8", "w8", "none"]
+BackendName = Literal["auto", "native", "onednn", "triton", "reference"]
+Device = Literal["auto", "cpu", "cuda"]
+Pooling = Literal["cls", "mean"]
+OnUnwarmed = Literal["compile", "eager", "refuse"]
+
+
+def default_cache_dir() -> Path:
+    """Where kernels, packed weights and compiled graphs are kept unless a setting says."""
+    if chosen := os.environ.get("WARMSERVE_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "warmserve"
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    # None is a checkpoint's own scheme, and w8a8 for any other model.
+    scheme: Scheme | None = None
+    backend: BackendName = "auto"
+    device: Device = "auto"
+    # None is every CPU that the process may use.
+    threads: int | None = None
+    # Shell patterns of the layers that stay in float.
+    skip: tuple[str, ...] = ()
+    on_unwarmed: OnUnwarmed = "compile"
+    cache_dir: Path = field(default_factory=default_cache_dir)

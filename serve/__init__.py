@@ -1,0 +1,1 @@
+"""The server: gRPC and HTTP frontends, engines, and the Ray cluster that hosts them."""

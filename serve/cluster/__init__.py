@@ -1,0 +1,1 @@
+"""Replicas, their controller, and the routing of work to them."""

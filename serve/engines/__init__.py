@@ -1,0 +1,1 @@
+"""Engines run one model in one process. They know nothing of Ray or gRPC."""

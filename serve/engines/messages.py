@@ -1,0 +1,137 @@
+"""The vocabulary of frontends, replicas and engines. Plain picklable values, and no torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quant.images import Preprocessing
+from quant.tokenizer import TokenizerFiles
+from serve.errors import ServeError
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """How one replica runs its model."""
+
+    scheme: str
+    backend: str
+    backend_reason: str
+    instruction_set: str
+    device: str
+    threads: int
+    weight_bytes: int
+    kv_cache_bytes: int = 0
+
+
+# A card tells a frontend all that it needs of a model, so frontends read no model files.
+
+
+@dataclass(frozen=True)
+class VisionCard:
+    preprocessing: Preprocessing
+    labels: tuple[str, ...]  # Empty for a model with no classifier.
+    width: int
+    max_batch: int
+
+
+@dataclass(frozen=True)
+class TextCard:
+    tokenizer: TokenizerFiles
+    vocab_size: int
+    max_context: int
+    max_batch: int  # Sequences that run at once.
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]  # Without the batch dimension.
+    dtype: str  # A numpy name.
+
+
+@dataclass(frozen=True)
+class ModuleCard:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    max_batch: int
+
+
+Card = VisionCard | TextCard | ModuleCard
+
+# One row of a batch, with no batch dimension.
+#   Vision in:  (uint8 [H, W, 3], resized but not normalized,) or (float32 [3, H, W],)
+#   Vision out: (logits float32 [classes], embedding float32 [width])
+#   A user's module: its inputs, and its outputs.
+Row = tuple[Array, ...]
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Validated by the frontend. Stop strings are the frontend's business."""
+
+    max_tokens: int
+    seed: int  # In [0, 2**64). Always set, so that a stream can resume elsewhere.
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    ignore_eos: bool = False
+    # None asks for nothing, 0 for the token's own log-probability, n for n alternatives too.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class TextRequest:
+    id: str  # Made by the frontend and unique, whatever id the client gave.
+    prompt: list[int]
+    sampling: Sampling
+    # What a lost replica had already produced. It counts towards `max_tokens`.
+    generated: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    value: float
+    top: tuple[tuple[int, float], ...] = ()  # (token, log-probability), likeliest first.
+
+
+@dataclass(slots=True)
+class TextUpdate:
+    """What is new for one request. One with `finish_reason` or `error` is its last."""
+
+    id: str
+    tokens: list[int] = field(default_factory=list)  # An end token is included.
+    logprobs: list[Logprob] = field(default_factory=list)
+    # In the first update: one for each prompt token but the first.
+    prompt_logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None
+    error: ServeError | None = None
+    cached_tokens: int = 0
+    queue_seconds: float = 0.0  # From `add` to the first step.
+    compute_seconds: float = 0.0  # The steps that it has taken part in so far.
+    batch_size: int = 0  # Sequences in the latest step.
+
+
+@dataclass(frozen=True, slots=True)
+class StepStats:
+    seconds: float
+    sequences: int
+    prefill_tokens: int
+    generated_tokens: int
+    prefix_hit_tokens: int
+    preemptions: int
+
+
+@dataclass(frozen=True, slots=True)
+class TextLoad:
+    running: int
+    waiting: int
+    kv_usage: float  # The share of blocks that requests hold.

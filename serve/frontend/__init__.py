@@ -1,0 +1,1 @@
+"""One inner service, and a thin adapter over it for each protocol."""
