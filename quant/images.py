@@ -1,0 +1,278 @@
+"""From an image file to a model's input, as the model's own processor in transformers does it."""
+
+import io
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageCms
+
+from quant.errors import InputError, ModelError
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+MAX_PIXELS = 80_000_000
+MAX_SIDE = 1_000_000
+
+# A huge picture is first shrunk by cheap averaging, but only down to this many times its target
+# size, so that the model's own filter still decides the result.
+_OVERSAMPLING = 4
+_LONG_SIDE = 8192
+
+_SQUARE = {"height": 224, "width": 224}
+_COMMON = {
+    "do_resize": True,
+    "do_center_crop": True,
+    "crop_size": _SQUARE,
+    "resample": Image.Resampling.BICUBIC,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "do_normalize": True,
+    "image_mean": 0.5,
+    "image_std": 0.5,
+}
+# What each of transformers' processors assumes where a config is silent.
+_PROCESSORS: dict[str, dict[str, Any]] = {
+    "ViT": _COMMON | {"size": 224, "do_center_crop": False, "resample": Image.Resampling.BILINEAR},
+    "DeiT": _COMMON | {"size": 256},
+    "Bit": _COMMON
+    | {
+        "size": 224,
+        "default_to_square": False,
+        "image_mean": (0.48145466, 0.4578275, 0.40821073),
+        "image_std": (0.26862954, 0.26130258, 0.27577711),
+    },
+}
+_USUAL_PROCESSOR = {"vit": "ViT", "deit": "DeiT", "dinov2": "Bit", "dinov2_with_registers": "Bit"}
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, crop the centre to `height` by `width`, then `(pixel * rescale - mean) / std`."""
+
+    height: int
+    width: int
+    # A (height, width), the length of the shorter side, or None to crop without resizing.
+    resize: tuple[int, int] | int | None
+    resample: int
+    rescale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def from_config(cls, preprocessor_config: dict[str, Any], model_config: dict[str, Any]) -> Self:
+        """Reads preprocessor_config.json. Raises ModelError for what it cannot follow."""
+        given = {key: value for key, value in preprocessor_config.items() if value is not None}
+        config = _PROCESSORS[_processor(given, model_config)] | given
+        try:
+            return cls._parse(config, model_config)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"preprocessor_config.json cannot be followed ({error}). Correct it in a copy "
+                "of the model's folder."
+            ) from error
+
+    @classmethod
+    def _parse(cls, config: dict[str, Any], model_config: dict[str, Any]) -> Self:
+        if config.get("do_pad"):
+            raise ValueError("do_pad is not supported")
+        resize = None
+        if config["do_resize"]:
+            resize = _size("size", config["size"], config.get("default_to_square", True))
+        if config["do_center_crop"]:
+            final = _size("crop_size", config["crop_size"])
+        elif resize is None:
+            final = resize = _size("image_size", model_config.get("image_size", 224))
+        else:
+            final = resize
+        if isinstance(final, int):
+            raise ValueError("a shortest_edge needs a centre crop, or sizes would vary")
+        normalized = config["do_normalize"]
+        return cls(
+            *final,
+            resize=resize,
+            resample=int(Image.Resampling(config["resample"])),
+            rescale=float(config["rescale_factor"]) if config["do_rescale"] else 1.0,
+            mean=_per_channel("image_mean", config["image_mean"] if normalized else 0),
+            std=_per_channel("image_std", config["image_std"] if normalized else 1),
+        )
+
+    def normalize(
+        self, pixels: NDArray[np.uint8], out: NDArray[np.float32] | None = None
+    ) -> NDArray[np.float32]:
+        """uint8 [H, W, 3] to float32 [3, H, W]."""
+        if out is None:
+            out = np.empty((3, *pixels.shape[:2]), np.float32)
+        out[...] = pixels.transpose(2, 0, 1)
+        for plane, mean, std in zip(out, self.mean, self.std, strict=True):
+            plane *= self.rescale / std
+            plane -= mean / std
+        return out
+
+    def resized(self, width: int, height: int) -> tuple[int, int]:
+        """The (width, height) of a picture after resizing and before cropping."""
+        if self.resize is None:
+            return width, height
+        if isinstance(self.resize, tuple):
+            return self.resize[1], self.resize[0]
+        longer = int(self.resize * max(width, height) / min(width, height))
+        return (self.resize, longer) if width <= height else (longer, self.resize)
+
+
+def _processor(config: dict[str, Any], model_config: dict[str, Any]) -> str:
+    name = (
+        config.get("image_processor_type")
+        or config.get("feature_extractor_type")
+        or _USUAL_PROCESSOR.get(model_config.get("model_type", ""), "ViT")
+    )
+    family = str(name).partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
+    if family not in _PROCESSORS:
+        raise ModelError(
+            f"The image processor {name} is not supported. Use a model with "
+            "ViTImageProcessor, DeiTImageProcessor or BitImageProcessor."
+        )
+    return family
+
+
+def _size(field: str, value: Any, square: bool = True) -> tuple[int, int] | int:
+    if isinstance(value, dict):
+        value = {key: side for key, side in value.items() if side is not None}
+    match value:
+        case int(side) if side > 0:
+            return (side, side) if square else side
+        case {"shortest_edge": int(side)} if side > 0 and len(value) == 1:
+            return side
+        case [int(height), int(width)] | {"height": int(height), "width": int(width)}:
+            if min(height, width) > 0:
+                return height, width
+    raise ValueError(f"{field} is {value}, and needs a height and width or a shortest_edge")
+
+
+def _per_channel(field: str, value: Any) -> tuple[float, ...]:
+    values = [value] * 3 if isinstance(value, int | float) else value
+    if len(values) != 3:
+        raise ValueError(f"{field} has {len(values)} channels, and only RGB is supported")
+    return tuple(map(float, values))
+
+
+def decode_image(data: bytes, preprocessing: Preprocessing) -> NDArray[np.uint8]:
+    """An image file as uint8 [H, W, 3]: upright, on white, resized and cropped.
+
+    An animation gives its first frame. Raises InputError, which names what is wrong.
+    """
+    if not data:
+        raise InputError("the file is empty")
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            _check_size(*image.size)
+            return np.asarray(_prepare(image, preprocessing))
+    except InputError:
+        raise
+    except Image.UnidentifiedImageError:
+        raise InputError(
+            f"the file ({len(data)} bytes, starting {data[:12]!r}) is truncated, or is not one "
+            f"of {', '.join(FORMATS)}"
+        ) from None
+    except Image.DecompressionBombError:
+        raise InputError(f"the picture is far over the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Pillow's decoders raise many types for a damaged file.
+        raise InputError(f"the file is truncated or damaged: {error}") from error
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise InputError(
+            f"the picture is {width}x{height}, and the limit is {MAX_PIXELS:,} pixels "
+            f"and {MAX_SIDE:,} a side"
+        )
+
+
+def _prepare(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    resize = preprocessing.resize
+    if resize is not None:
+        # Only JPEG heeds this: it then decodes at 1/2, 1/4 or 1/8 of its size.
+        enough = _OVERSAMPLING * (resize if isinstance(resize, int) else max(resize))
+        image.draft(None, (enough, enough))
+    image.load()
+    turn = _orientation(image)
+    image = _opaque(image)
+    if turn is not None:
+        image = image.transpose(turn)
+    # Grey stays one channel until here, which is a third of the work.
+    return _resize_and_crop(image, preprocessing).convert("RGB")
+
+
+def _orientation(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged metadata is common, and the pixels are still good.
+        return None
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """The picture as 8-bit RGB or grey, over a white background."""
+    if image.mode.startswith(("I", "F")):
+        return _deep_grey(image)
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        paper = Image.new("RGB", image.size, "white")
+        paper.paste(image, mask=image)
+        return paper
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        try:
+            inks, screen = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+        except ImageCms.PyCMSError:
+            pass  # A profile that does not fit: the plain formula below is close.
+    return image if image.mode in ("RGB", "L") else image.convert("RGB")
+
+
+def _deep_grey(image: Image.Image) -> Image.Image:
+    """Scales 16-bit, 32-bit and float grey, which Pillow's `convert` would clip to white."""
+    values = np.asarray(image)
+    if image.mode.startswith("I;16"):
+        white = 65535
+    else:  # These modes have no fixed range, so take the smallest usual one that fits.
+        values = np.nan_to_num(values).clip(0)
+        peak = values.max()
+        white = next((usual for usual in (1, 255, 65535) if peak <= usual), peak)
+    grey = values.astype(np.float32)
+    grey *= 255 / white
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey[values == clear] = 255
+    return Image.fromarray(np.rint(grey, out=grey).astype(np.uint8))
+
+
+def _resize_and_crop(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    width, height = preprocessing.width, preprocessing.height
+    full_width, full_height = preprocessing.resized(*image.size)
+    left, top = (full_width - width) // 2, (full_height - height) // 2
+    resample = preprocessing.resample
+    gap = _OVERSAMPLING if max(image.size) > _LONG_SIDE else None
+    if preprocessing.resize is None:
+        return image.crop((left, top, left + width, top + height))
+    if max(full_width, full_height) <= _LONG_SIDE:
+        image = image.resize((full_width, full_height), resample, reducing_gap=gap)
+        return image.crop((left, top, left + width, top + height))
+
+    # A thin strip would grow enormous, so only the part that survives the crop is resized.
+    x0, x1 = max(left, 0), min(left + width, full_width)
+    y0, y1 = max(top, 0), min(top + height, full_height)
+    box = (
+        x0 * image.width / full_width,
+        y0 * image.height / full_height,
+        x1 * image.width / full_width,
+        y1 * image.height / full_height,
+    )
+    image = image.resize((x1 - x0, y1 - y0), resample, box)
+    return image.crop((left - x0, top - y0, left - x0 + width, top - y0 + height))
