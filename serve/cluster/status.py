@@ -1,0 +1,50 @@
+"""What the cluster says about its models and replicas. Plain picklable values."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from quant.events import Recompiled
+from serve.engines.messages import EngineInfo, TextLoad
+
+# pending: it waits for a node with room, or for its process.
+ReplicaState = Literal["pending", "loading", "warming", "ready", "draining"]
+# loading: no version has served yet. unavailable: one has, but no replica is ready now.
+ModelState = Literal["loading", "ready", "unavailable"]
+ModelKind = Literal["vision", "text", "module"]
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    id: str
+    version: int
+    state: ReplicaState = "pending"
+    pid: int = 0
+    node: str = ""  # The address of its node.
+    node_id: str = ""  # Ray's id, which tells apart the nodes of one machine.
+    info: EngineInfo | None = None  # Known once it has loaded.
+    warmed: int = 0
+    buckets: int = 0  # How many it has to warm.
+    load: TextLoad | None = None
+    recompiles: tuple[Recompiled, ...] = ()  # The latest few, oldest first.
+    message: str = ""  # Why it is pending.
+
+    @property
+    def backend(self) -> str:
+        return self.info.backend if self.info else ""
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    state: ModelState
+    kind: ModelKind | None  # Known once a replica has loaded.
+    source: str  # A hub id, a folder or a factory.
+    scheme: str
+    version: int  # The one that takes new requests, or else the one that is loading.
+    replicas_wanted: int
+    replicas: tuple[ReplicaStatus, ...]  # Those of versions that load or drain too.
+    message: str = ""  # Why replicas are missing.
+
+    @property
+    def replicas_ready(self) -> int:
+        return sum(r.state == "ready" and r.version == self.version for r in self.replicas)
