@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import NDArray
 
 from quant.images import Preprocessing
@@ -25,6 +24,7 @@ class EngineInfo:
     threads: int
     weight_bytes: int
     kv_cache_bytes: int = 0
+    memory: str = ""  # A text model's weights, cache and context against its limit, in one line.
 
 
 # A card tells a frontend all that it needs of a model, so frontends read no model files.

@@ -1,0 +1,79 @@
+"""What all engines share: warm-up, the report on themselves, and errors for clients."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from quant.errors import InputError, QuantError, UnwarmedShapeError
+from quant.events import Warmed
+from quant.onednn_log import OnednnLog
+from quant.runtime import Runtime
+from serve.engines.messages import EngineInfo
+from serve.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, ServeError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Lifecycle:
+    """Takes a model's runtime and oneDNN's log from warm-up to serving together."""
+
+    runtime: Runtime
+    onednn_log: OnednnLog | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.runtime.device.type == "cuda"
+
+    def warm(self, buckets: Mapping[str, Callable[[], object]]) -> None:
+        """Run and time the warm-up of each labelled bucket, then mark the model ready."""
+        for done, (label, warm_bucket) in enumerate(buckets.items(), start=1):
+            started = time.perf_counter()
+            warm_bucket()
+            self.runtime.emit(Warmed(label, time.perf_counter() - started, done, len(buckets)))
+        self.runtime.mark_ready()
+        if self.onednn_log:
+            self.onednn_log.mark_ready()
+
+    def report(self) -> None:
+        """Emit the events of the call that just ran, so that they are never behind its reply."""
+        if self.onednn_log:
+            self.onednn_log.drain()
+
+    def info(self, weight_bytes: int, kv_cache_bytes: int = 0, memory: str = "") -> EngineInfo:
+        runtime = self.runtime
+        return EngineInfo(
+            scheme=runtime.scheme,
+            backend=runtime.backend.name,
+            backend_reason=runtime.backend_reason,
+            instruction_set=runtime.backend.instruction_set,
+            device=str(runtime.device),
+            threads=runtime.threads,
+            weight_bytes=weight_bytes,
+            kv_cache_bytes=kv_cache_bytes,
+            memory=memory,
+        )
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    first = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first}" if first else type(error).__name__
+
+
+def client_error(error: Exception) -> ServeError:
+    """What a client is told when the model raised `error`. An unexpected one is logged in full."""
+    match error:
+        case UnwarmedShapeError():
+            return FailedPrecondition(str(error))
+        case InputError():
+            return InvalidArgument(str(error))
+        case QuantError():
+            return ServeError(str(error))
+        case MemoryError() | torch.OutOfMemoryError():
+            return ResourceExhausted(f"the model ran out of memory ({one_line(error)})")
+    logger.error("The model failed", exc_info=error)
+    return ServeError(f"the model failed ({one_line(error)})")

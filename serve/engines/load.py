@@ -1,0 +1,73 @@
+"""From a model's settings to its engine."""
+
+from pathlib import Path
+
+from quant.errors import ModelError
+from quant.events import Emit, discard
+from quant.onednn_log import OnednnLog
+from quant.options import LoadOptions
+from quant.runners.vision import VisionRunner
+from quant.runtime import Runtime
+from quant.source import Source
+from serve.engines.batch import BatchEngine, BatchModel
+from serve.engines.buckets import powers_of_two
+from serve.engines.lifecycle import Lifecycle
+from serve.engines.module import ModuleModel
+from serve.engines.text.engine import TextEngine
+from serve.engines.text.load import load_text_engine, most_text_buckets
+from serve.engines.vision import VisionModel
+from serve.settings import ModelSettings
+
+DEFAULT_MAX_BATCH = 8
+
+
+def load_engine(
+    settings: ModelSettings, cache_dir: Path, emit: Emit = discard, *, watch_onednn: bool = True
+) -> BatchEngine | TextEngine:
+    """Load and quantize a model. Call the engine's `warm` next. Raises QuantError.
+
+    `watch_onednn` takes over the process's C `stdout` for good, to read oneDNN's log. That suits
+    a replica, which has one model. Turn it off to use engines inside another program.
+    """
+    if (settings.source is None) == (settings.factory is None):
+        raise ModelError(f"the model {settings.name!r} needs a source or a factory; give just one")
+    source = None if settings.source is None else Source.open(settings.source)
+    options = LoadOptions(
+        scheme=settings.scheme,
+        backend=settings.backend,
+        device=settings.device,
+        threads=settings.threads,
+        skip=settings.skip,
+        on_unwarmed=settings.on_unwarmed,
+        cache_dir=cache_dir,
+    )
+
+    def start(num_buckets: int) -> Lifecycle:
+        # oneDNN reads its settings when it first runs, which is when back ends are compared.
+        log = OnednnLog(emit, num_buckets) if watch_onednn else None
+        runtime = Runtime(options, emit)
+        if log:
+            log.start()
+        return Lifecycle(runtime, log)
+
+    if source is not None and source.kind == "text":
+        return load_text_engine(source, settings, start(most_text_buckets(settings)))
+
+    buckets = _batch_buckets(settings)
+    max_batch = settings.max_batch or buckets[-1]
+    lifecycle = start(len(buckets))
+    model: BatchModel
+    if source is None:
+        model = ModuleModel(settings, lifecycle.runtime, buckets, max_batch)
+    else:
+        runner = VisionRunner(source, lifecycle.runtime, buckets, settings.pooling)
+        model = VisionModel(runner, max_batch)
+    return BatchEngine(model, lifecycle, buckets, settings.warm)
+
+
+def _batch_buckets(settings: ModelSettings) -> tuple[int, ...]:
+    if settings.buckets is None:
+        return powers_of_two(settings.max_batch or DEFAULT_MAX_BATCH)
+    if min(settings.buckets, default=0) < 1:
+        raise ModelError(f"buckets is {list(settings.buckets)}; list batch sizes of 1 or more")
+    return tuple(sorted(set(settings.buckets)))

@@ -1,0 +1,1 @@
+"""Text generation: a scheduler over a paged KV cache, a decoder and a sampler."""

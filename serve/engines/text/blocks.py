@@ -1,0 +1,100 @@
+"""Who holds which block of the KV cache, and which prefixes the blocks contain."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def hash_block(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full block by its tokens and, through `parent`, all those before them.
+
+    A collision would answer one client from another's prompt, hence a cryptographic hash.
+    """
+    return hashlib.sha256(parent + array("q", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    """Counts references to blocks. A full block keeps its contents until its memory is needed."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._holders = [0] * num_blocks
+        # A stack: the block freed last is reused first, while its pages are still resident.
+        self._empty = list(reversed(range(num_blocks)))
+        # Published blocks that nobody holds, least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix. They are not held until they are acquired."""
+        blocks = []
+        for block_hash in hashes:
+            if (block := self._block_of.get(block_hash)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def acquire(self, num_new: int, cached: Sequence[int] = ()) -> list[int] | None:
+        """Hold the `cached` blocks and `num_new` more, or nothing if there are too few."""
+        if num_new + sum(block in self._evictable for block in cached) > self.num_free:
+            return None
+        for block in cached:
+            self._evictable.pop(block, None)
+        blocks = [*cached, *(self._take() for _ in range(num_new))]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Offer a held block, now full and computed, to later requests."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+
+    def release(self, block_table: Sequence[int]) -> None:
+        # Last block first: a prefix is of use without its tail, but not the other way round.
+        for block in reversed(block_table):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._hash_of:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
+
+    def check(self, block_tables: Iterable[Sequence[int]]) -> None:
+        """Raise unless the pool's books agree with all the block tables that exist."""
+        held = Counter(block for table in block_tables for block in table)
+        published = self._hash_of.keys()
+        faults = {
+            "a reference count is wrong": any(
+                count != held[block] for block, count in enumerate(self._holders)
+            ),
+            "a block is lost or listed twice": (
+                sorted([*held, *self._empty, *self._evictable]) != list(range(self.num_blocks))
+            ),
+            "an unfinished block is shared": any(
+                count > 1 and block not in published for block, count in held.items()
+            ),
+            "a free block is on the wrong list": (
+                not published.isdisjoint(self._empty) or not published >= self._evictable.keys()
+            ),
+            "the prefix index is inconsistent": (
+                self._block_of != {value: block for block, value in self._hash_of.items()}
+            ),
+        }
+        if found := [fault for fault, present in faults.items() if present]:
+            raise RuntimeError(f"the KV cache is corrupt: {'; '.join(found)}")
+
+    def _take(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block

@@ -1,0 +1,73 @@
+"""Sizes and assembles a text engine."""
+
+import logging
+
+import torch
+
+from quant.models.decoder_config import DecoderConfig
+from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
+from quant.source import Source
+from quant.system import memory_limit
+from quant.tokenizer import TokenizerFiles
+from serve.engines.lifecycle import Lifecycle
+from serve.engines.messages import TextCard
+from serve.engines.text.blocks import BlockPool
+from serve.engines.text.engine import TextEngine
+from serve.engines.text.memory import Footprint, plan_memory
+from serve.engines.text.scheduler import Limits, Scheduler
+from serve.settings import ModelSettings
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MAX_SEQUENCES = 64
+
+
+def most_text_buckets(settings: ModelSettings) -> int:
+    """A bound on the count of buckets: two for each doubling, in the decoder and in its head."""
+    return 4 * settings.max_step_tokens.bit_length()
+
+
+def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecycle) -> TextEngine:
+    """Whatever can be refused is refused before the weights are read."""
+    runtime, on_gpu = lifecycle.runtime, lifecycle.on_gpu
+    config = DecoderConfig.read(source)
+    tokenizer = TokenizerFiles.read(source.folder, settings.chat_template)
+    # Each running stream takes one token of every step.
+    max_sequences = min(settings.max_batch or DEFAULT_MAX_SEQUENCES, settings.max_step_tokens)
+    plan = plan_memory(
+        Footprint(
+            weight_bytes=config.weight_bytes(runtime.scheme),
+            kv_bytes_per_token=config.kv_bytes_per_token,
+            block_size=BLOCK_SIZE,
+            max_positions=config.max_positions,
+            max_sequences=max_sequences,
+        ),
+        torch.cuda.mem_get_info(runtime.device)[0] if on_gpu else memory_limit(),
+        on_gpu=on_gpu,
+        kv_cache=settings.kv_cache,
+        max_context=settings.max_context,
+    )
+    logger.info("%s: %s", settings.name, plan.summary)
+    runner = DecoderRunner(
+        source,
+        runtime,
+        num_blocks=plan.num_blocks,
+        max_context=plan.max_context,
+        max_sequences=max_sequences,
+        max_tokens=settings.max_step_tokens,
+    )
+    limits = Limits(
+        block_size=BLOCK_SIZE,
+        max_sequences=max_sequences,
+        max_tokens=settings.max_step_tokens,
+        buckets=() if on_gpu else tuple(runner.token_buckets),
+        prefix_cache=settings.prefix_cache,
+    )
+    return TextEngine(
+        TextCard(tokenizer, config.vocab_size, plan.max_context, max_sequences),
+        lifecycle.info(runner.weight_bytes, plan.kv_cache_bytes, plan.summary),
+        runner,
+        Scheduler(BlockPool(plan.num_blocks), limits),
+        lifecycle,
+        settings.warm,
+    )

@@ -1,0 +1,87 @@
+"""How much KV cache a text model gets, and how long a context that allows."""
+
+from dataclasses import dataclass
+
+from quant.errors import ModelError
+
+MIB = 1 << 20
+GIB = 1 << 30
+# Set aside for torch, the compiler and a step's activations.
+WORKING_BYTES = 512 * MIB
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model needs, known before its weights are read."""
+
+    weight_bytes: int
+    kv_bytes_per_token: int
+    block_size: int
+    max_positions: int
+    max_sequences: int
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    num_blocks: int
+    kv_cache_bytes: int
+    max_context: int
+    summary: str  # One line for the operator.
+
+
+def plan_memory(
+    model: Footprint, limit: int, *, on_gpu: bool, kv_cache: int | None, max_context: int | None
+) -> MemoryPlan:
+    """Fit the model in `limit` bytes. Defaults shrink to fit; settings raise ModelError."""
+    if max_context is not None and max_context > model.max_positions:
+        raise ModelError(
+            f"max_context is {max_context:,}, but the model has {model.max_positions:,} positions; "
+            "lower --max-context"
+        )
+    of_limit = f"{_size(limit)} of {'free GPU memory' if on_gpu else 'usable memory'}"
+    block_bytes = model.block_size * model.kv_bytes_per_token
+    room = limit - model.weight_bytes - WORKING_BYTES
+    context = max_context or model.max_positions
+    context_bytes = -(-context // model.block_size) * block_bytes
+    least = context_bytes if max_context else block_bytes
+
+    def too_large(cache: str, remedy: str) -> ModelError:
+        return ModelError(
+            f"weights of {_size(model.weight_bytes)}, {_size(WORKING_BYTES)} to work in and "
+            f"{cache} do not fit in {of_limit}; {remedy}, or give the replica more memory"
+        )
+
+    if room < block_bytes:
+        raise too_large("a KV cache", "use a smaller scheme or model")
+    if kv_cache is None:
+        if least > room:
+            cache = f"a KV cache of {_size(least)} for {context:,} tokens"
+            raise too_large(cache, "lower --max-context")
+        # Other models share the machine, so the default leaves them at least half of the room.
+        share = room // 2 if on_gpu else min(room // 2, max(GIB, model.weight_bytes))
+        kv_cache = max(least, min(share, model.max_sequences * context_bytes))
+    elif kv_cache > room:
+        raise too_large(f"a KV cache of {_size(kv_cache)}", f"keep --kv-cache under {_size(room)}")
+    elif kv_cache < least:
+        raise ModelError(
+            f"a KV cache of {_size(kv_cache)} is too small: {max_context or model.block_size:,} "
+            f"tokens need {_size(least)}; raise --kv-cache"
+            + (" or lower --max-context" if max_context else "")
+        )
+
+    num_blocks = kv_cache // block_bytes
+    num_tokens = num_blocks * model.block_size
+    summary = (
+        f"weights {_size(model.weight_bytes)} + KV cache {_size(num_blocks * block_bytes)} "
+        f"({num_tokens:,} tokens) in {of_limit}; context {min(context, num_tokens):,} tokens"
+    )
+    if num_tokens < context:
+        summary += f", capped from {context:,} (--kv-cache raises it)"
+    return MemoryPlan(num_blocks, num_blocks * block_bytes, min(context, num_tokens), summary)
+
+
+def _size(count: int) -> str:
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (1024, "KiB")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count} B"

@@ -1,0 +1,174 @@
+"""From one row of logits to one token.
+
+Each row is handled alone, in numpy, so a token is a function of its logits, seed and position
+and of nothing else in the step. Nothing sorts the vocabulary.
+"""
+
+import hashlib
+import itertools
+import math
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from serve.engines.messages import Array, Logprob, Sampling
+
+# Below this a temperature means greedy, and dividing by it could overflow.
+MIN_TEMPERATURE = 1e-5
+# Weights stop at exp(-80): no draw can reach that, and smaller floats are slow denormals.
+_MIN_EXPONENT = np.float32(-80)
+# Penalties and temperatures stop here, where float32 arithmetic on them is still finite.
+_HUGE = 1e30
+# Long rows are searched in two levels, in groups of this many tokens.
+_GROUP = 512
+
+
+class NonFiniteLogits(ArithmeticError):
+    """A row has a NaN or +inf, or nothing but -inf."""
+
+
+class Sampler:
+    """Chooses the tokens of one request: penalties, temperature, top-k, then top-p."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], generated: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._greedy = sampling.temperature < MIN_TEMPERATURE or sampling.top_k == 1
+        penalized = (
+            sampling.repetition_penalty != 1
+            or sampling.presence_penalty != 0
+            or sampling.frequency_penalty != 0
+        )
+        self._penalties = _Penalties(sampling, prompt) if penalized else None
+        # Whether the largest logit's index is all that this request needs of a row.
+        self.argmax_only = self._greedy and not penalized and sampling.logprobs is None
+        for token in generated:
+            self.accept(token)
+
+    def choose(self, logits: Array, position: int) -> int:
+        """The token for `position`. Changes neither `logits` nor the sampler."""
+        best = _argmax(logits)
+        if self._penalties:
+            logits = self._penalties.apply(logits)
+            best = _argmax(logits)
+        if self._greedy:
+            return best
+        sampling, largest = self._sampling, logits[best]
+        kept = _top_k(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
+        weights = _weights(logits if kept is None else logits[kept], largest, sampling.temperature)
+        index = _draw_top_p(weights, sampling.top_p, _uniforms(sampling.seed, position))
+        return index if kept is None else int(kept[index])
+
+    def accept(self, token: int) -> None:
+        """Count a generated token towards the penalties."""
+        if self._penalties:
+            self._penalties.count(token)
+
+
+def logprob(logits: Array, token: int, num_top: int) -> Logprob:
+    """The model's own log-probabilities, before any penalty or temperature."""
+    largest = logits[_argmax(logits)]
+    offset = float(largest) + math.log(_weights(logits, largest, 1.0).sum())
+    top = _top_k(logits, min(num_top, len(logits))).tolist() if num_top else ()
+    return Logprob(
+        float(logits[token]) - offset, tuple((each, float(logits[each]) - offset) for each in top)
+    )
+
+
+class _Penalties:
+    """The distinct tokens seen so far, kept as arrays so that a step does no work in Python.
+
+    Repetition covers the prompt too, as in transformers. Presence and frequency cover only
+    generated tokens, as in OpenAI's API.
+    """
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._sampling = sampling
+        seen = dict.fromkeys(prompt if sampling.repetition_penalty != 1 else ())
+        self._index_of = {token: index for index, token in enumerate(seen)}
+        self._tokens = np.array(list(seen), np.intp)
+        self._counts = np.zeros(len(seen))
+
+    def count(self, token: int) -> None:
+        index = self._index_of.setdefault(token, len(self._index_of))
+        if index == len(self._tokens):
+            self._tokens = np.append(self._tokens, token)
+            self._counts = np.append(self._counts, 0)
+        self._counts[index] += 1
+
+    def apply(self, logits: Array) -> Array:
+        sampling, counts = self._sampling, self._counts
+        repetition = min(max(sampling.repetition_penalty, 1 / _HUGE), _HUGE)
+        values = logits[self._tokens].astype(np.float64)
+        values *= np.where(values > 0, 1 / repetition, repetition)
+        values -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+        penalized = logits.copy()
+        penalized[self._tokens] = values.clip(-_HUGE, _HUGE)
+        return penalized
+
+
+def _argmax(logits: Array) -> int:
+    best = int(logits.argmax())  # numpy ranks NaN above everything, so this is the check too.
+    if not math.isfinite(logits[best]):
+        raise NonFiniteLogits
+    return best
+
+
+def _top_k(logits: Array, k: int) -> Array:
+    """The indices of the k largest logits, largest first. Of equal ones, the lowest index wins."""
+    pool = logits
+    if k <= _GROUP // 2 and len(logits) >= _GROUP:
+        # The k-th largest column maximum is a cheap bound that few more than k logits reach.
+        pool = logits[: len(logits) // _GROUP * _GROUP].reshape(-1, _GROUP).max(axis=0)
+    candidates = np.flatnonzero(logits >= np.partition(pool, -k)[-k])
+    return candidates[np.argsort(-logits[candidates], kind="stable")[:k]]
+
+
+def _weights(logits: Array, largest: np.floating, temperature: float) -> Array:
+    """Probabilities up to a factor: the likeliest token weighs 1."""
+    weights: Array = logits - largest
+    if temperature != 1:
+        weights *= np.float32(1 / min(temperature, _HUGE))
+    weights.clip(_MIN_EXPONENT, np.float32(0), out=weights)
+    return np.exp(weights, out=weights)
+
+
+def _draw_top_p(weights: Array, top_p: float, uniforms: Iterator[float]) -> int:
+    """Draw among the tokens for which all likelier ones together hold less than `top_p`.
+
+    By rejection: a draw from outside that set rules out itself and every lighter token, so the
+    next is among the heavier ones. Most first draws stand.
+    """
+    index, total = _draw(weights, next(uniforms))
+    if top_p >= 1:
+        return index
+    indices = None
+    while True:
+        heavier = np.flatnonzero(weights > weights[index])
+        weights = weights[heavier]
+        if not len(heavier) or float(weights.sum()) < top_p * total:
+            return index if indices is None else int(indices[index])
+        indices = heavier if indices is None else indices[heavier]
+        index, _ = _draw(weights, next(uniforms))
+
+
+def _draw(weights: Array, uniform: float) -> tuple[int, float]:
+    """The index where the running sum passes `uniform` of the total, and that total.
+
+    A running sum cannot be vectorized, so it runs over the groups' sums, then inside one group.
+    """
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)).cumsum(dtype=np.float64)
+    total = float(sums[-1])
+    group = int(sums.searchsorted(uniform * total))
+    before = sums[group - 1] if group else 0.0
+    share = (uniform * total - before) / (sums[group] - before)
+    inside = weights[group * _GROUP : (group + 1) * _GROUP].cumsum(dtype=np.float64)
+    return group * _GROUP + int(inside.searchsorted(share * inside[-1])), total
+
+
+def _uniforms(seed: int, position: int) -> Iterator[float]:
+    """Numbers in (0, 1) that depend on nothing else, so that a stream can resume anywhere."""
+    for attempt in itertools.count():
+        key = struct.pack("<3Q", seed % 2**64, position, attempt)
+        bits = int.from_bytes(hashlib.blake2b(key, digest_size=6).digest(), "little")
+        yield (bits + 0.5) / 2**48

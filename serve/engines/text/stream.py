@@ -1,0 +1,72 @@
+"""One request inside the text engine: what it has produced, and when it ends."""
+
+import time
+from collections.abc import Collection
+
+from serve.engines.messages import FinishReason, Logprob, TextRequest, TextUpdate
+from serve.engines.text.sampler import Sampler
+from serve.engines.text.scheduler import Sequence
+from serve.errors import InvalidArgument
+
+
+class Stream(Sequence):
+    """A scheduler's sequence, with the rest of its request's state."""
+
+    def __init__(self, request: TextRequest, max_context: int, end_tokens: Collection[int]) -> None:
+        prompt, generated, sampling = request.prompt, request.generated, request.sampling
+        tokens = [*prompt, *generated]
+        # A resumed stream sent its prompt's log-probabilities with its first token.
+        scores_prompt = sampling.prompt_logprobs is not None and not generated
+        super().__init__(tokens, next_logit=0 if scores_prompt else len(tokens) - 1)
+        self.id = request.id
+        self.sampling = sampling
+        self.sampler = Sampler(sampling, prompt, generated)
+        self.prompt_length = len(prompt)
+        self.prompt_logprobs: list[Logprob] | None = [] if scores_prompt else None
+        self.added_at = time.perf_counter()
+        self.queue_seconds: float | None = None
+        self.compute_seconds = 0.0
+        self._max_length = min(len(prompt) + sampling.max_tokens, max_context)
+        self._end_tokens = () if sampling.ignore_eos else end_tokens
+
+    def finish_reason(self) -> FinishReason | None:
+        if self.tokens[-1] in self._end_tokens and len(self.tokens) > self.prompt_length:
+            return "stop"
+        return "length" if len(self.tokens) >= self._max_length else None
+
+    def extend(self, token: int, logprob: Logprob | None, batch_size: int) -> TextUpdate:
+        """Take the next token, and say what is new."""
+        update = TextUpdate(
+            self.id,
+            prompt_logprobs=self.prompt_logprobs,
+            cached_tokens=min(self.num_cached or 0, self.prompt_length),
+            queue_seconds=self.queue_seconds or 0.0,
+            compute_seconds=self.compute_seconds,
+            batch_size=batch_size,
+        )
+        self.prompt_logprobs = None
+        if len(self.tokens) < self._max_length:  # Else the request only scores its prompt.
+            self.tokens.append(token)
+            self.sampler.accept(token)
+            update.tokens.append(token)
+            if logprob is not None:
+                update.logprobs.append(logprob)
+        update.finish_reason = self.finish_reason()
+        return update
+
+
+def validate(request: TextRequest, vocab_size: int, max_context: int) -> None:
+    """Refuse what would take the decoder outside its tables. Frontends check all the rest."""
+    prompt = request.prompt
+    if not prompt:
+        raise InvalidArgument("the prompt is empty; it needs at least 1 token")
+    answer = max(len(request.generated), min(request.sampling.max_tokens, 1))
+    if len(prompt) + answer > max_context:
+        raise InvalidArgument(
+            f"the prompt has {len(prompt)} tokens and its answer needs {answer} or more, "
+            f"but the context holds {max_context}"
+        )
+    tokens = [*prompt, *request.generated]
+    for token in (min(tokens), max(tokens)):
+        if not 0 <= token < vocab_size:
+            raise InvalidArgument(f"the token id {token} is outside 0 to {vocab_size - 1}")

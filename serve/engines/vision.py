@@ -1,0 +1,46 @@
+"""A Vision Transformer as a batch model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from quant.errors import InputError
+from quant.runners.vision import VisionRunner
+from serve.engines.batch import copy_checked
+from serve.engines.messages import Array, Row, TensorSpec, VisionCard
+from serve.errors import InvalidArgument, ServeError
+
+
+class VisionModel:
+    """Takes pictures as resized bytes or as ready pixel values, in any mix."""
+
+    def __init__(self, runner: VisionRunner, max_batch: int) -> None:
+        preprocessing = runner.preprocessing
+        self.card = VisionCard(preprocessing, tuple(runner.labels), runner.width, max_batch)
+        self.inputs = (TensorSpec((3, preprocessing.height, preprocessing.width), "float32"),)
+        self.weight_bytes = runner.weight_bytes
+        self._runner = runner
+        self._picture_shape = (preprocessing.height, preprocessing.width, 3)
+
+    def write(self, row: Row, slots: Sequence[Array]) -> None:
+        picture, slot = row[0], slots[0]
+        if picture.dtype != np.uint8:
+            copy_checked("pixel_values", picture, slot)
+        elif picture.shape == self._picture_shape:
+            self.card.preprocessing.normalize(picture, out=slot)
+        else:
+            raise InputError(
+                f"the picture is {list(picture.shape)}, "
+                f"but the model takes {list(self._picture_shape)}"
+            )
+
+    def forward(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self._runner(inputs[0])
+
+    def check(self, outputs: Row) -> Row | ServeError:
+        if all(np.isfinite(output).all() for output in outputs):
+            return outputs
+        return InvalidArgument(
+            "the model's answer to this input is not finite; pixel_values must be normalized"
+        )
