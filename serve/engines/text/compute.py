@@ -61,9 +61,15 @@ def _compute(runner: DecoderRunner, work: Sequence[tuple[Stream, int]]) -> list[
     most = runner.head_buckets[-1]
     for first in range(0, len(rows), most):
         logits = runner.logits(hidden if len(rows) <= most else hidden[first : first + most])
-        read = _read_on_host if logits.is_cpu else _read_on_device
-        read(logits, rows[first : first + most])
+        _read(logits, rows[first : first + most])
     return outcomes
+
+
+def _read(logits: torch.Tensor, rows: Sequence[_Row]) -> None:
+    if logits.is_cpu:
+        _read_on_host(logits, rows)  # numpy's argmax is far faster than torch's on a CPU.
+    else:
+        _read_on_device(logits, rows)
 
 
 def _read_on_host(logits: torch.Tensor, rows: Sequence[_Row]) -> None:
