@@ -38,7 +38,7 @@ class Simulation:
 
     def step(self):
         scheduler = self.scheduler
-        decoding = [each for each in scheduler.running if len(each.tokens) - each.num_computed == 1]
+        running = scheduler.running[:]
         step = scheduler.schedule()
         assert [*scheduler.running, *scheduler.waiting] == list(self.wanted), "order of arrival"
         assert len(scheduler.running) <= self.limits.max_sequences
@@ -46,7 +46,8 @@ class Simulation:
         scheduled = dict(step.work)
         assert len(scheduled) == len(step.work)
         assert not self.wanted or next(iter(self.wanted)) in scheduled, "the oldest advances"
-        assert all(each in scheduled for each in decoding if each in scheduler.running)
+        for spared in running[: len(running) - step.preemptions]:
+            assert spared in scheduled or len(spared.tokens) - spared.num_computed > 1
 
         for sequence, count in step.work:
             assert 0 < count <= len(sequence.tokens) - sequence.num_computed
