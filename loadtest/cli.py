@@ -1,0 +1,29 @@
+"""The `warmserve-loadtest` command."""
+
+import typer
+
+from loadtest import run_command
+from loadtest.errors import LoadTestError
+from loadtest.output.tables import printable
+from quant.errors import QuantError
+from serve.errors import ServeError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("run")(run_command.command)
+
+
+@app.callback()
+def _about() -> None:
+    """Find out how much a server can take."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="warmserve-loadtest")
+    except (LoadTestError, QuantError, ServeError) as error:
+        typer.echo(f"Error: {printable(str(error))}", err=True)
+        raise SystemExit(2) from None

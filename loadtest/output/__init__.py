@@ -1,0 +1,1 @@
+"""The results for people and for programs: on the terminal, as JSON, and as a report."""

@@ -1,0 +1,80 @@
+"""Asks the targets what they serve, and settles what will be run."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from loadtest.errors import LoadTestError, RequestFailed
+from loadtest.requests import Model, Send
+from loadtest.settings import RunSettings
+from loadtest.sources import Sources, Workload
+from loadtest.targets import Credentials, Target, round_robin
+
+_REMEDIES = {
+    "UNAVAILABLE": "Start a server with `warmserve run MODEL`, or check --target and its TLS.",
+    "UNAUTHENTICATED": "Give its key with --api-key.",
+    "HTTP 401": "Give its key with --api-key.",
+    "UNIMPLEMENTED": "Name the model with --model.",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model on the targets that share its load."""
+
+    targets: tuple[str, ...]
+    model: Model
+    send: Send
+    workload: Workload
+    metrics: dict[str, Credentials]  # By URL.
+
+
+async def plan(targets: Sequence[Target], settings: RunSettings, sources: Sources) -> list[Job]:
+    """Raises `LoadTestError` for whatever would stop a job, before any of them has begun."""
+    jobs = []
+    for group in [[target] for target in targets] if settings.separately else [targets]:
+        models = await _choose_models(group[0], settings, sources)
+        metrics = dict.fromkeys(settings.metrics, group[0].credentials) or {
+            url: target.credentials for target in group if (url := await target.metrics_url())
+        }
+        for model in models:
+            if settings.sweep and not settings.has_objective(text=model.kind == "text"):
+                raise LoadTestError(f"To sweep {model.name}, set an objective such as --max-p99.")
+            send = round_robin([await _sender(target, model, sources) for target in group])
+            addresses = tuple(str(target.address) for target in group)
+            jobs.append(Job(addresses, model, send, sources.workload(model), metrics))
+    return jobs
+
+
+async def _choose_models(target: Target, settings: RunSettings, sources: Sources) -> list[Model]:
+    with _asking(target):
+        names = settings.model or await target.model_names()
+        models = [await target.describe(name) for name in names]
+    if not models:
+        raise LoadTestError(f"{target.address} has no model that is ready. See `warmserve status`.")
+    fitting = [model for model in models if model.kind in sources.kinds]
+    if not fitting or (settings.model and fitting != models):
+        unfit = ", ".join(f"{m.name} is a {m.kind} model" for m in models if m not in fitting)
+        kinds = " or ".join(sorted(sources.kinds))
+        raise LoadTestError(f"The workload is for a {kinds} model, but {unfit}.")
+    return fitting
+
+
+async def _sender(target: Target, model: Model, sources: Sources) -> Send:
+    with _asking(target):
+        its_own = await target.describe(model.name)
+    if its_own.kind != model.kind:
+        raise LoadTestError(f"{model.name} is not a {model.kind} model on {target.address}.")
+    if model.kind == "text" and sources.has_chat and not target.takes_chat:
+        raise LoadTestError(f"{target.address} has no chat in its protocol. Send plain prompts.")
+    return target.sender(its_own)
+
+
+@contextlib.contextmanager
+def _asking(target: Target) -> Iterator[None]:
+    try:
+        yield
+    except RequestFailed as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        remedy = _REMEDIES.get(error.code, "")
+        raise LoadTestError(f"{target.address}: {error.code}: {cause}. {remedy}".strip()) from None

@@ -1,0 +1,70 @@
+"""What is sent and what comes back, in terms that no protocol owns."""
+
+from array import array
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+Kind = Literal["vision", "text", "tensor"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str  # A numpy name, or the protocol's own where numpy has none.
+    shape: tuple[int, ...]  # With the batch dimension. A free size is -1.
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a server tells of one of its models."""
+
+    name: str
+    kind: Kind
+    max_context: int | None = None
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ImageRequest:
+    data: bytes  # An encoded file.
+
+
+@dataclass(frozen=True, slots=True)
+class TensorRequest:
+    tensors: Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class TextRequest:
+    """Always greedy and always streamed."""
+
+    prompt: str | tuple[Message, ...]
+    max_tokens: int
+    ignore_eos: bool = False
+
+
+Request = ImageRequest | TensorRequest | TextRequest
+
+
+@dataclass(slots=True)
+class Reply:
+    """What is kept of an answer. Only text fills it in."""
+
+    # The `time.perf_counter()` at which each streamed piece came.
+    arrivals: "array[float]" = field(default_factory=lambda: array("d"))
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+
+# Sends one request to one model and reads the whole answer, or raises `RequestFailed`.
+Send = Callable[[Any], Awaitable[Reply]]

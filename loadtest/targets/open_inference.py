@@ -1,0 +1,184 @@
+"""Any server of the Open Inference Protocol over gRPC, such as Triton or KServe."""
+
+import contextlib
+import functools
+import json
+import time
+
+import grpc
+import numpy as np
+
+from loadtest.errors import RequestFailed
+from loadtest.requests import (
+    ImageRequest,
+    Kind,
+    Model,
+    Reply,
+    Send,
+    TensorRequest,
+    TensorSpec,
+    TextRequest,
+)
+from loadtest.targets.base import BAD_REPLY, DISCOVERY_SECONDS, Address, Credentials, Target
+from loadtest.targets.channel import open_channel, status_as_failure
+from serve.stubs import open_inference_pb2 as pb
+from serve.stubs import warmserve_pb2
+from serve.stubs.open_inference_pb2_grpc import GRPCInferenceServiceStub
+from serve.stubs.warmserve_pb2_grpc import AdminStub
+
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"INT{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BYTES": "bytes",
+}
+_DATATYPES = {dtype: datatype for datatype, dtype in _DTYPES.items()}
+
+
+class OpenInferenceTarget(Target):
+    takes_chat = False
+
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        super().__init__(address, credentials)
+        self._channel = open_channel(address, credentials)
+        self._metadata = tuple(credentials.headers.items())
+        self._service = GRPCInferenceServiceStub(self._channel)
+
+    async def model_names(self) -> list[str]:
+        with status_as_failure():
+            index = await self._service.RepositoryIndex(
+                pb.RepositoryIndexRequest(ready=True),
+                metadata=self._metadata,
+                timeout=DISCOVERY_SECONDS,
+            )
+        return list(dict.fromkeys(model.name for model in index.models))
+
+    async def describe(self, name: str) -> Model:
+        with status_as_failure():
+            metadata = await self._service.ModelMetadata(
+                pb.ModelMetadataRequest(name=name),
+                metadata=self._metadata,
+                timeout=DISCOVERY_SECONDS,
+            )
+        inputs, outputs = (
+            tuple(TensorSpec(t.name, _DTYPES.get(t.datatype, t.datatype), (*t.shape,)) for t in ts)
+            for ts in (metadata.inputs, metadata.outputs)
+        )
+        contexts = {model.name: model.max_context for model in (await self._status()).models}
+        return Model(name, _kind(inputs), contexts.get(name) or None, inputs, outputs)
+
+    def sender(self, model: Model) -> Send:
+        send = {"vision": self._picture, "text": self._text, "tensor": self._tensors}[model.kind]
+        return functools.partial(send, model)
+
+    async def metrics_url(self) -> str | None:
+        port = (await self._status()).http_port
+        scheme = "https" if self.address.tls else "http"
+        return f"{scheme}://{self.address.host}:{port}/metrics" if port else None
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _status(self) -> warmserve_pb2.StatusResponse:
+        """What warmserve tells beyond the protocol. It is empty for any other server."""
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            return await AdminStub(self._channel).Status(
+                warmserve_pb2.StatusRequest(), metadata=self._metadata, timeout=DISCOVERY_SECONDS
+            )
+        return warmserve_pb2.StatusResponse()
+
+    async def _picture(self, model: Model, request: ImageRequest) -> Reply:
+        message = pb.ModelInferRequest(model_name=model.name)
+        _add_element(message, next(s for s in model.inputs if s.dtype == "bytes"), request.data)
+        return await self._infer(message)
+
+    async def _tensors(self, model: Model, request: TensorRequest) -> Reply:
+        message = pb.ModelInferRequest(model_name=model.name)
+        for name, array in request.tensors.items():
+            message.inputs.add(name=name, datatype=_DATATYPES[array.dtype.name], shape=array.shape)
+            message.raw_input_contents.append(array.tobytes())
+        return await self._infer(message)
+
+    async def _infer(self, message: pb.ModelInferRequest) -> Reply:
+        with status_as_failure():
+            await self._service.ModelInfer(message, metadata=self._metadata)
+        return Reply()
+
+    async def _text(self, model: Model, request: TextRequest) -> Reply:
+        call = self._service.ModelStreamInfer(
+            iter([_text_message(model, request)]), metadata=self._metadata
+        )
+        reply, last = Reply(), None
+        try:
+            with status_as_failure():
+                async for piece in call:
+                    if piece.error_message:
+                        raise _stream_failure(piece.error_message)
+                    last = piece.infer_response
+                    if _has_tokens(last):
+                        reply.arrivals.append(time.perf_counter())
+        finally:
+            call.cancel()
+        if last is None:
+            raise RequestFailed(BAD_REPLY, "The stream ended with no answer.")
+        # The protocol has no token counts. Without warmserve's, a piece counts as one token.
+        reply.prompt_tokens = last.parameters["prompt_tokens"].int64_param
+        reply.output_tokens = last.parameters["generated_tokens"].int64_param or len(reply.arrivals)
+        return reply
+
+
+def _kind(inputs: tuple[TensorSpec, ...]) -> Kind:
+    if any(spec.name == "text_input" for spec in inputs):
+        return "text"
+    return "vision" if any(spec.dtype == "bytes" for spec in inputs) else "tensor"
+
+
+def _text_message(model: Model, request: TextRequest) -> pb.ModelInferRequest:
+    """Fills those of the inputs of Triton's vLLM and TensorRT-LLM back ends that the model has."""
+    if not isinstance(request.prompt, str):
+        raise RequestFailed("UNIMPLEMENTED", "The Open Inference Protocol has no chat messages.")
+    sampling = {
+        "max_tokens": request.max_tokens,
+        "temperature": 0,
+        "ignore_eos": request.ignore_eos,
+    }
+    values: dict[str, bytes | int] = {
+        "text_input": request.prompt.encode(),
+        "sampling_parameters": json.dumps(sampling).encode(),
+        "max_tokens": request.max_tokens,
+        "stream": True,
+        "exclude_input_in_output": True,
+    }
+    message = pb.ModelInferRequest(model_name=model.name)
+    for spec in model.inputs:
+        if spec.name in values:
+            _add_element(message, spec, values[spec.name])
+    return message
+
+
+def _add_element(message: pb.ModelInferRequest, spec: TensorSpec, value: bytes | int) -> None:
+    shape = [1] * len(spec.shape)
+    message.inputs.add(name=spec.name, datatype=_DATATYPES[spec.dtype], shape=shape)
+    if isinstance(value, bytes):
+        message.raw_input_contents.append(len(value).to_bytes(4, "little") + value)
+    else:
+        message.raw_input_contents.append(np.array(value, spec.dtype).tobytes())
+
+
+def _has_tokens(response: pb.ModelInferResponse) -> bool:
+    if "token_count" in response.parameters:
+        return response.parameters["token_count"].int64_param > 0
+    for index, output in enumerate(response.outputs):
+        if output.name == "text_output":
+            raw = response.raw_output_contents
+            return len(raw[index]) > 4 if index < len(raw) else any(output.contents.bytes_contents)
+    return False
+
+
+def _stream_failure(message: str) -> RequestFailed:
+    """A stream's error is only text, which warmserve begins with the status name."""
+    code, _, rest = message.partition(": ")
+    if code in grpc.StatusCode.__members__:
+        return RequestFailed(code, rest)
+    return RequestFailed("UNKNOWN", message)

@@ -1,0 +1,129 @@
+"""Any server of OpenAI's completions and chat API, such as vLLM or llama.cpp."""
+
+import contextlib
+import functools
+import json
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import aiohttp
+
+from loadtest.errors import RequestFailed
+from loadtest.requests import Model, Reply, Send, TextRequest
+from loadtest.targets.base import BAD_REPLY, DISCOVERY_SECONDS, Address, Credentials, Target
+
+_DISCOVERY = aiohttp.ClientTimeout(total=DISCOVERY_SECONDS)
+
+
+class OpenAITarget(Target):
+    """The address is a base URL. With no path, it is `/v1`."""
+
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        super().__init__(address, credentials)
+        self._base = str(address) if address.path else f"{address}/v1"
+        # aiohttp's defaults, 100 connections and five minutes, would shape the load.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=credentials.ssl_context()),
+            timeout=aiohttp.ClientTimeout(total=None),
+            headers=credentials.headers,
+        )
+
+    async def model_names(self) -> list[str]:
+        return list(await self._models())
+
+    async def describe(self, name: str) -> Model:
+        models = await self._models()
+        if name not in models:
+            raise RequestFailed("HTTP 404", f"It has no model {name!r}, only {list(models)}.")
+        return models[name]
+
+    def sender(self, model: Model) -> Send:
+        return functools.partial(self._generate, model.name)
+
+    async def metrics_url(self) -> str | None:
+        return f"{self._base.removesuffix('/v1')}/metrics"
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _models(self) -> dict[str, Model]:
+        with _as_failure():
+            async with self._session.get(f"{self._base}/models", timeout=_DISCOVERY) as response:
+                await _check_status(response)
+                listed = json.loads(await response.read())["data"]
+            return {m["id"]: Model(m["id"], "text", m.get("max_model_len")) for m in listed}
+
+    async def _generate(self, model: str, request: TextRequest) -> Reply:
+        body: dict[str, Any] = {
+            "model": model,
+            "max_tokens": request.max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if request.ignore_eos:  # An extension, so it is left out unless it is wanted.
+            body["ignore_eos"] = True
+        if isinstance(request.prompt, str):
+            path, body["prompt"] = "completions", request.prompt
+        else:
+            path = "chat/completions"
+            body["messages"] = [{"role": m.role, "content": m.content} for m in request.prompt]
+        with _as_failure():
+            async with self._session.post(f"{self._base}/{path}", json=body) as response:
+                await _check_status(response)
+                return await _read_stream(response)
+
+
+async def _read_stream(response: aiohttp.ClientResponse) -> Reply:
+    reply, finished = Reply(), False
+    usage: dict[str, int] = {}
+    async for data in _event_data(response):
+        if data == b"[DONE]":
+            finished = True
+            continue  # Reading on to the end lets the connection be used again.
+        event = json.loads(data)
+        if event.get("error"):
+            raise RequestFailed("STREAM_ERROR", _error_message(data))
+        usage = event.get("usage") or usage
+        for choice in event.get("choices") or ():
+            finished = finished or bool(choice.get("finish_reason"))
+            delta = choice.get("delta") or {}
+            if choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
+                reply.arrivals.append(time.perf_counter())
+    if not finished:
+        raise RequestFailed(BAD_REPLY, "The reply is not a stream, or it ended before its finish.")
+    reply.prompt_tokens = int(usage.get("prompt_tokens") or 0)
+    reply.output_tokens = int(usage.get("completion_tokens") or len(reply.arrivals))
+    return reply
+
+
+async def _event_data(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    rest = b""
+    async for chunk in response.content.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()):
+                yield data
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        raise RequestFailed(f"HTTP {response.status}", _error_message(await response.read()))
+
+
+def _error_message(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        return body[:200].decode(errors="replace")
+
+
+@contextlib.contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, OSError) as error:
+        raise RequestFailed("UNAVAILABLE", str(error) or type(error).__name__) from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise RequestFailed(BAD_REPLY, f"The reply is not in OpenAI's format: {error!r}") from None

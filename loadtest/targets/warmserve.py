@@ -1,0 +1,68 @@
+"""warmserve's typed gRPC API."""
+
+import functools
+import time
+
+from loadtest.errors import RequestFailed
+from loadtest.requests import ImageRequest, Model, Reply, Send, TextRequest
+from loadtest.targets.base import BAD_REPLY, Address, Credentials
+from loadtest.targets.channel import status_as_failure
+from loadtest.targets.open_inference import OpenInferenceTarget
+from serve.stubs import warmserve_pb2 as pb
+from serve.stubs.warmserve_pb2_grpc import InferenceStub
+
+
+class WarmserveTarget(OpenInferenceTarget):
+    """Finds models, and drives users' own modules, through the open protocol on the same port."""
+
+    takes_chat = True
+
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        super().__init__(address, credentials)
+        self._inference = InferenceStub(self._channel)
+
+    def sender(self, model: Model) -> Send:
+        if model.kind == "text":
+            return functools.partial(self._generate, model.name)
+        if model.kind == "vision":
+            classifies = any(spec.name == "logits" for spec in model.outputs)
+            return functools.partial(self._classify if classifies else self._embed, model.name)
+        return super().sender(model)
+
+    async def _classify(self, model: str, request: ImageRequest) -> Reply:
+        message = pb.ClassifyRequest(model=model, images=[request.data])
+        with status_as_failure():
+            await self._inference.Classify(message, metadata=self._metadata)
+        return Reply()
+
+    async def _embed(self, model: str, request: ImageRequest) -> Reply:
+        message = pb.EmbedRequest(model=model, images=[request.data])
+        with status_as_failure():
+            await self._inference.Embed(message, metadata=self._metadata)
+        return Reply()
+
+    async def _generate(self, model: str, request: TextRequest) -> Reply:
+        sampling = pb.SamplingParameters(
+            max_tokens=request.max_tokens, ignore_eos=request.ignore_eos
+        )
+        message = pb.GenerateRequest(model=model, sampling=sampling)
+        if isinstance(request.prompt, str):
+            message.prompt = request.prompt
+        else:
+            for turn in request.prompt:
+                message.messages.add(role=turn.role, content=turn.content)
+
+        call = self._inference.Generate(message, metadata=self._metadata)
+        reply, last = Reply(), pb.GenerateResponse()
+        try:
+            with status_as_failure():
+                async for last in call:
+                    if last.tokens:
+                        reply.arrivals.append(time.perf_counter())
+        finally:
+            call.cancel()
+        if not last.finish_reason:
+            raise RequestFailed(BAD_REPLY, "The stream ended with no finish reason.")
+        reply.prompt_tokens = last.usage.prompt_tokens
+        reply.output_tokens = last.usage.generated_tokens
+        return reply
