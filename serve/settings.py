@@ -1,19 +1,69 @@
 """Every setting, once. Each is a flag, a `WARMSERVE_*` variable and a key of the config file."""
 
+import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from quant.options import BackendName, Device, OnUnwarmed, Pooling, Scheme, default_cache_dir
 
+MAX_REPLICAS = 1024
+MAX_NAME_LENGTH = 200
+
+_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def _seconds(value: object) -> object:
+    match = re.fullmatch(r"(\d*\.?\d+) *(ms|s|min|m|h)", str(value))
+    return float(match[1]) * _SECONDS[match[2]] if match else value
+
+
+def _size(value: object) -> object:
+    """Takes Kubernetes' 2Gi too, and nothing that pydantic would read only the start of."""
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"\d*\.?\d+ *([kmgt]i?)?b?", value, re.IGNORECASE):
+        raise ValueError("give a size such as 512MiB or 1.5GB")
+    return value + "B" if value[-1] in "iI" else value
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+Size = Annotated[ByteSize, BeforeValidator(_size)]
+
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _from_text(cls, value: object, info: ValidationInfo) -> object:
+        """Flags and variables are text: a choice is in any letter case, and a list has commas."""
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        kinds = [annotation, *get_args(annotation)]
+        if isinstance(value, str):
+            value = value.strip()
+            choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
+            if value.lower() in choices:
+                return value.lower()
+        if isinstance(value, str | int) and any(get_origin(kind) is tuple for kind in kinds):
+            return tuple(filter(None, map(str.strip, re.split(r"[,\n]", str(value)))))
+        return value
 
 
 class ModuleInput(_Strict):
-    shape: tuple[int, ...] = Field(description="Without the batch dimension.")
+    shape: tuple[PositiveInt, ...] = Field(description="Without the batch dimension.")
     dtype: str = "float32"
 
 
@@ -23,23 +73,50 @@ class ModelOptions(_Strict):
     scheme: Scheme | None = Field(None, description="Default: w8a8, or a checkpoint's own.")
     backend: BackendName = Field("auto", description="auto takes the fastest correct one.")
     device: Device = Field("auto", description="auto takes a GPU where the cluster has one.")
-    replicas: int = Field(1, ge=0, description="Copies of the model.")
-    threads: int | None = Field(None, ge=1, description="Compute threads of each replica.")
+    replicas: int = Field(1, ge=0, le=MAX_REPLICAS, description="Copies of the model.")
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="Compute threads of each replica. Default: its share."
+    )
     max_batch: int | None = Field(
         None, ge=1, description="Images in a batch (8), or streams that run at once (64)."
     )
     max_context: int | None = Field(None, ge=2, description="Tokens of a prompt and its answer.")
     max_step_tokens: int = Field(256, ge=1, description="Tokens computed in one step.")
     max_queue: int = Field(256, ge=1, description="Requests that may wait, for each frontend.")
-    kv_cache: ByteSize | None = Field(None, description="Memory for the KV cache, such as 2GiB.")
+    kv_cache: Size | None = Field(None, description="Memory for the KV cache, such as 2GiB.")
     prefix_cache: bool = Field(True, description="Reuse the KV blocks of repeated prefixes.")
-    warm: Literal["all", "none"] | tuple[int, ...] = Field(
+    warm: Literal["all", "none"] | tuple[PositiveInt, ...] = Field(
         "all", description="Buckets compiled before the model is ready: all, none or SIZE,SIZE."
     )
     on_unwarmed: OnUnwarmed = Field("compile", description="What a shape with no graph gets.")
     skip: tuple[str, ...] = Field((), description="Patterns of layers that stay in float.")
     pooling: Pooling = Field("cls", description="How an image's tokens become its embedding.")
     chat_template: str | None = Field(None, description="A Jinja template, or a file with one.")
+    stream_interval: Seconds = Field(
+        0.025, ge=0, le=1, description="Seconds between the updates of a stream, at least."
+    )
+    cpus: float | None = Field(
+        None, ge=0, description="Ray CPUs that a replica reserves. Default: none when embedded."
+    )
+    gpus: float | None = Field(
+        None, ge=0, le=1, description="The part of a GPU that a replica reserves, such as 0.5."
+    )
+    memory: Size | None = Field(None, description="Ray memory that a replica reserves.")
+    placement_timeout: Seconds = Field(
+        30.0, ge=0, description="Seconds that a replica waits for a node with room."
+    )
+    start_timeout: Seconds = Field(
+        3600.0, gt=0, description="Seconds that a replica may take to download, load and warm."
+    )
+    hang_timeout: Seconds = Field(
+        60.0, ge=1, description="Seconds of silence, or of one step, that count as a hang."
+    )
+    failover_timeout: Seconds = Field(
+        120.0, ge=1, description="Seconds that requests wait while a model has no replica."
+    )
+    drain_timeout: Seconds = Field(
+        600.0, ge=0, description="Seconds that a replaced replica has to finish its requests."
+    )
 
 
 class ModelSettings(ModelOptions):
@@ -50,7 +127,21 @@ class ModelSettings(ModelOptions):
     factory: str | None = Field(None, description="package.module:function; config file only.")
     factory_args: dict[str, Any] = Field(default_factory=dict)
     inputs: tuple[ModuleInput, ...] = ()
-    buckets: tuple[int, ...] | None = None
+    buckets: tuple[PositiveInt, ...] | None = None
+    python_path: Path | None = Field(None, description="A folder to import the factory from.")
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+            raise ValueError(f"give 1 to {MAX_NAME_LENGTH} printable characters")
+        return name
+
+    @model_validator(mode="after")
+    def _check_origin(self) -> Self:
+        if bool(self.source) == bool(self.factory):
+            raise ValueError("give either a source or a factory")
+        return self
 
 
 class ServerSettings(_Strict):
@@ -60,20 +151,27 @@ class ServerSettings(_Strict):
     port: int = Field(8001, ge=0, le=65535, description="The gRPC port.")
     http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
     ray_address: str | None = Field(None, description="A Ray cluster. Default: an embedded one.")
+    revision: int = Field(
+        0, ge=0, description="Raise it to apply changed models to a cluster that serves them."
+    )
+    head_timeout: Seconds = Field(
+        45.0, ge=10, description="Seconds without Ray's head after which the server exits."
+    )
     cache_dir: Path = Field(default_factory=default_cache_dir, description="The disk cache.")
     api_keys: tuple[SecretStr, ...] = Field((), description="Bearer keys for inference.")
     admin_key: SecretStr | None = Field(None, description="The bearer key for admin calls.")
     tls_cert: Path | None = Field(None, description="A PEM certificate chain. Turns TLS on.")
     tls_key: Path | None = Field(None, description="Its private key.")
     tls_client_ca: Path | None = Field(None, description="Require clients signed by this CA.")
-    max_message: ByteSize = Field(ByteSize(256 << 20), description="The largest request.")
-    max_queue_bytes: ByteSize = Field(
-        ByteSize(1 << 30), description="Bytes that may wait for a model."
-    )
-    max_connection_age: float | None = Field(
+    max_message: Size = Field(ByteSize(256 << 20), description="The largest request.")
+    max_queue_bytes: Size = Field(ByteSize(1 << 30), description="Bytes that may wait for a model.")
+    max_connection_age: Seconds | None = Field(
         None, gt=0, description="Seconds after which gRPC clients are asked to reconnect."
     )
-    grace_period: float = Field(30.0, ge=0, description="Seconds to finish requests on SIGTERM.")
-    slow_request: float = Field(2.0, gt=0, description="Log requests slower than these seconds.")
+    grace_period: Seconds = Field(30.0, ge=0, description="Seconds to finish requests on SIGTERM.")
+    slow_request: Seconds = Field(2.0, gt=0, description="Log requests slower than these seconds.")
     log_format: Literal["text", "json"] = Field("text", description="The format of log lines.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least severe lines that are logged."
+    )
     otlp_endpoint: str | None = Field(None, description="Where to send OpenTelemetry traces.")

@@ -25,6 +25,7 @@ class ReplicaStatus:
     warmed: int = 0
     buckets: int = 0  # How many it has to warm.
     load: TextLoad | None = None
+    throttled_seconds: float = 0.0  # Of its container, by a CPU quota.
     recompiles: tuple[Recompiled, ...] = ()  # The latest few, oldest first.
     message: str = ""  # Why it is pending.
 

@@ -1,0 +1,116 @@
+"""A frontend process, from binding its ports to its exit."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import prometheus_client
+import uvloop
+
+from serve import tracing
+from serve.cluster.connection import Connection, in_thread
+from serve.config import Config
+from serve.frontend.catalog import Catalog
+from serve.frontend.server import Listeners
+from serve.frontend.service import Service
+from serve.metrics.cluster import ClusterMetrics
+from serve.metrics.process import ProcessMetrics
+from serve.progress import WarmupProgress
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: Config, ray_address: Callable[[], str]) -> None:
+    """Serve until SIGTERM or Ctrl-C. `ray_address` may block while an embedded Ray starts."""
+    with tracing.exporting(config.server.otlp_endpoint):
+        uvloop.run(_Frontend(config, ray_address).run())
+
+
+class _Frontend:
+    def __init__(self, config: Config, ray_address: Callable[[], str]) -> None:
+        self._config = config
+        self._ray_address = ray_address
+        self._connection: Connection | None = None
+        self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+
+    async def run(self) -> None:
+        settings = self._config.server
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
+        prometheus_client.disable_created_metrics()
+        registry = prometheus_client.CollectorRegistry()
+        process = ProcessMetrics(registry)
+        catalog = Catalog(self._config, ClusterMetrics(registry))
+        listeners = Listeners(Service(catalog, settings, registry), settings, registry)
+        listeners.bind()
+        await listeners.start()  # Probes are answered while Ray starts and the models warm.
+        try:
+            await _race(
+                self._follow(catalog),
+                self._serve(catalog, listeners),
+                process.sample_lag(),
+            )
+        except BaseException:
+            await catalog.leave()
+            await listeners.drain(0)
+            raise
+        else:
+            await catalog.leave()
+        finally:
+            if self._connection is not None:
+                await self._connection.close()
+
+    async def _follow(self, catalog: Catalog) -> None:
+        embedded = self._config.server.ray_address is None
+        self._connection = await Connection.open(await in_thread(self._ray_address), embedded)
+        await catalog.follow(self._connection)
+
+    async def _serve(self, catalog: Catalog, listeners: Listeners) -> None:
+        await _race(self._start(catalog, listeners), self._signals.get())
+        grace = self._config.server.grace_period if catalog.served() else 0
+        log.info("stopping: accepted requests have %g s to finish", grace)
+        catalog.drain()
+        await _race(listeners.drain(grace), self._hurry(catalog))
+
+    async def _start(self, catalog: Catalog, listeners: Listeners) -> None:
+        """Raises if a model cannot be served, and otherwise never returns."""
+        settings = self._config.server
+        ports = f"gRPC on {settings.host}:{listeners.grpc_port}, HTTP on port {listeners.http_port}"
+        log.info("starting: %s", ports)
+        progress = WarmupProgress(settings.log_format)
+
+        def show() -> None:
+            for model in catalog.statuses():
+                for r in model.replicas:
+                    progress.show(r.id, r.message or r.state, r.warmed, r.buckets)
+
+        catalog.on_change(show)
+        with progress:
+            await catalog.start()
+        gc.freeze()  # Or full collections would walk every imported module, in a request's time.
+        names = ", ".join(model.name for model in catalog.served()) or "no models"
+        log.info("ready: %s; %s", names, ports)
+        await asyncio.Future()
+
+    async def _hurry(self, catalog: Catalog) -> None:
+        """A second Ctrl-C fails what is left, so that the drain ends. It never returns."""
+        while await self._signals.get() != signal.SIGINT:
+            pass
+        await catalog.leave()
+        await asyncio.Future()
+
+
+async def _race(*coroutines: Coroutine[Any, Any, object]) -> None:
+    """Run them all until one ends, cancel the others, and raise what it raised."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

@@ -1,0 +1,37 @@
+"""The `warmserve` command. Commands import what is heavy only when they run."""
+
+import importlib.util
+import sys
+
+import typer
+
+from quant.errors import QuantError
+from serve.cli.run import run
+from serve.errors import ServeError
+
+app = typer.Typer(
+    help="Serve quantized LLMs and Vision Transformers, warm from the first request.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.callback()(lambda: None)
+app.command()(run)
+if importlib.util.find_spec("serve.cli.remote"):
+    from serve.cli import remote
+
+    for command in ["classify", "embed", "generate", "status", "load", "unload", "scale"]:
+        app.command()(getattr(remote, command))
+if importlib.util.find_spec("serve.cli.local"):
+    from serve.cli import local
+
+    app.command()(local.quantize)
+    app.command("eval")(local.evaluate)
+    app.command()(local.doctor)
+
+
+def main() -> None:
+    try:
+        app(prog_name="warmserve")
+    except (QuantError, ServeError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,396 @@
+"""The controller actor: makes the replicas match the wanted state, and tells frontends of both.
+
+It is never on a request's way. Its state is saved in Ray's head, and each of its methods can be
+called again after a restart.
+"""
+
+import asyncio
+import logging
+import os
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import RayError
+from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from serve.cluster import placement
+from serve.cluster.journal import drain
+from serve.cluster.messages import (
+    NAMESPACE,
+    LogLine,
+    Order,
+    ReplicaEvent,
+    ReplicaSpec,
+    Report,
+    VersionView,
+    View,
+    actor_name,
+)
+from serve.cluster.replica import MAX_CALLS, Replica
+from serve.cluster.state import Model, ReplicaRecord, State, Version
+from serve.cluster.status import ReplicaStatus
+from serve.errors import FailedPrecondition
+from serve.settings import ModelSettings
+
+TICK_SECONDS = 1.0
+WATCH_SECONDS = 2.0
+LEASE_SECONDS = 10.0  # A frontend that has not watched for this long has gone.
+PROCESS_START_SECONDS = 120.0
+MAX_BACKOFF_SECONDS = 60.0
+
+_STATE_KEY = b"state"
+_ReplicaActor = ray.remote(Replica)
+
+
+@dataclass
+class _Frontend:
+    seen_at: float
+    using: set[str]  # Version keys and replica ids.
+
+
+class Controller:
+    async def __init__(self, embedded: bool) -> None:  # type: ignore[misc]
+        self._embedded = embedded
+        saved = internal_kv._internal_kv_get(_STATE_KEY, namespace=NAMESPACE)
+        self._state: State = pickle.loads(saved) if saved else State()
+        # After a restart, frontends need a moment to say again what they use.
+        self._informed_at = time.time() + (LEASE_SECONDS if saved else 0)
+        self._frontends: dict[str, _Frontend] = {}  # The first one leads.
+        self._supervisors: dict[ReplicaRecord, asyncio.Task[None]] = {}
+        self._events: deque[tuple[str, list[ReplicaEvent]]] = deque(maxlen=1000)
+        self._logs: deque[LogLine] = deque(maxlen=1000)
+        self._stamp = time.time_ns()
+        self._changed = asyncio.Event()
+        for model, version in self._state.versions():
+            for replica in version.replicas:
+                self._watch_over(model, version, replica)
+        self._ticker = asyncio.create_task(self._tick())
+        self._ticker.add_done_callback(_restart_on_error)
+
+    # Called by frontends. A stamp tells them which view shows the change.
+
+    async def load(self, order: Order) -> int | None:
+        """Returns when the model is served, or None at once if an unload stands."""
+        name = order.settings.name
+        model = self._state.models.setdefault(name, Model(name))
+        version = model.load(order)
+        self._commit()
+        if version is None:
+            return None
+        await self._until(lambda: version is not model.pending)
+        if reason := model.failures.get(version.number):
+            kept = f" Version {model.current.number} still serves." if model.current else ""
+            raise FailedPrecondition(f"cannot load {name}: {reason.rstrip('.')}.{kept}")
+        return self._stamp
+
+    async def unload(self, name: str) -> int:
+        self._state.loaded(name).unload()
+        self._commit()
+        return self._stamp
+
+    async def scale(self, name: str, replicas: int) -> int:
+        model = self._state.loaded(name)
+        model.scale(replicas)
+        self._commit()
+        version = model.current or model.pending
+        assert version is not None
+        await self._until(
+            lambda: (
+                version.ready >= version.settings.replicas
+                or version.retired_at is not None
+                or version.failed_starts > 0
+            )
+        )
+        if version.ready < version.settings.replicas and version.failed_starts:
+            raise FailedPrecondition(
+                f"{name} has {version.ready} of {replicas} replicas, and goes on trying: "
+                f"{version.problem}"
+            )
+        return self._stamp
+
+    async def settings_of(self, name: str) -> ModelSettings | None:
+        """What a model is served with, or was until it was unloaded."""
+        model = self._state.models.get(name)
+        if model is None:
+            return None
+        return model.current.settings if model.current else model.last_settings
+
+    async def watch(self, frontend_id: str, stamp: int, using: set[str]) -> View:
+        """The view after the one stamped `stamp`, or the same one again after a while."""
+        frontend = self._frontends.setdefault(frontend_id, _Frontend(0.0, using))
+        frontend.seen_at, frontend.using = time.time(), using
+        with suppress(TimeoutError):
+            async with asyncio.timeout(WATCH_SECONDS):
+                await self._until(lambda: self._stamp != stamp)
+
+        versions = [
+            VersionView(
+                version.number,
+                version.settings,
+                current=version is model.current,
+                card=None if version.key in using else version.description.card,
+                replicas=tuple(replica.status for replica in version.replicas),
+            )
+            for model, version in self._state.versions()
+            if version.description and (version is model.current or version.key in using)
+        ]
+        # It may use all that it is now offered, before it next says so.
+        for model, version in self._state.versions():
+            if version is model.current:
+                frontend.using = frontend.using | {version.key}
+                frontend.using |= {replica.status.id for replica in version.live}
+        statuses = (model.status() for model in self._state.models.values())
+        leads = frontend_id == next(iter(self._frontends), None)
+        return View(
+            self._stamp,
+            tuple(status for status in statuses if status),
+            tuple(versions),
+            leads,
+            events=drain(self._events) if leads else [],
+            logs=drain(self._logs) if leads else [],
+        )
+
+    async def leave(self, frontend_id: str) -> None:
+        self._frontends.pop(frontend_id, None)
+        self._publish()
+
+    # Reconciling.
+
+    async def _tick(self) -> None:
+        while True:
+            for id, frontend in list(self._frontends.items()):
+                if time.time() - frontend.seen_at > LEASE_SECONDS:
+                    await self.leave(id)
+            if self._reconcile():
+                self._commit()
+            await asyncio.sleep(TICK_SECONDS)
+
+    def _commit(self) -> None:
+        self._reconcile()
+        self._save()
+        self._publish()
+
+    def _reconcile(self) -> bool:
+        """Take each model one step towards what is wanted. Returns whether anything changed."""
+        changed = False
+        for model in self._state.models.values():
+            pending = model.pending
+            if pending and pending.ready >= pending.settings.replicas:
+                model.promote()
+                self._log(logging.INFO, model, f"version {pending.number} is ready")
+                changed = True
+            for version in list(model.retired):
+                assert version.retired_at is not None
+                if self._is_drained(version.key, version.retired_at, version):
+                    for replica in list(version.replicas):
+                        self._remove(version, replica)
+                    model.retired.remove(version)
+                    changed = True
+            for version in model.versions:
+                changed |= self._shrink(version)
+                changed |= self._grow(model, version)
+        return changed
+
+    def _is_drained(self, key: str, since: float, version: Version) -> bool:
+        now = time.time()
+        if now - since > version.settings.drain_timeout:
+            return True
+        in_use = any(key in frontend.using for frontend in self._frontends.values())
+        return now > self._informed_at and not in_use
+
+    def _shrink(self, version: Version) -> bool:
+        spare = sorted(version.live, key=lambda replica: replica.status.state != "ready")
+        spare = spare[version.settings.replicas :]
+        for replica in spare:
+            replica.draining_since = time.time() if replica.status.state == "ready" else 0.0
+            replica.status = replace(replica.status, state="draining")
+        drained = [
+            replica
+            for replica in version.replicas
+            if replica.draining_since is not None
+            and self._is_drained(replica.status.id, replica.draining_since, version)
+        ]
+        for replica in drained:
+            self._remove(version, replica)
+        return bool(spare or drained)
+
+    def _grow(self, model: Model, version: Version) -> bool:
+        # A retired version needs only one replica, to finish its requests on.
+        wanted = version.settings.replicas
+        missing = (wanted if version.retired_at is None else min(wanted, 1)) - len(version.live)
+        if missing <= 0 or time.time() < version.retry_at:
+            return False
+        nodes = self._nodes(version)
+        demand = placement.demand_of(version.settings, nodes, self._embedded)
+        # All are placed before any starts, so that each knows how many share its node.
+        for node in [placement.place(demand, nodes) for _ in range(missing)]:
+            model.replicas_made += 1
+            status = ReplicaStatus(
+                f"{model.name}-{model.replicas_made}",
+                version.number,
+                node_id=node.id if node else "",
+                message="" if node else placement.explain_no_room(demand, nodes),
+            )
+            replica = ReplicaRecord(status, demand)
+            version.replicas.append(replica)
+            self._save()  # First, or a restart in between would leave an actor that nobody knows.
+            _create_actor(version, replica, node)
+            self._watch_over(model, version, replica)
+        return True
+
+    def _nodes(self, placing: Version) -> list[placement.Node]:
+        nodes = {
+            node["NodeID"]: placement.Node(node["NodeID"], node["Resources"], {**node["Resources"]})
+            for node in ray.nodes()
+            if node["Alive"]
+        }
+        for _, version in self._state.versions():
+            for replica in version.replicas:
+                if node := nodes.get(replica.status.node_id):
+                    sibling = version is placing and replica.draining_since is None
+                    node.reserve(replica.demand, sibling)
+        return list(nodes.values())
+
+    def _remove(self, version: Version, replica: ReplicaRecord) -> None:
+        with suppress(ValueError):  # It is dead already.
+            ray.kill(_find_actor(replica))
+        version.replicas.remove(replica)
+        supervisor = self._supervisors.pop(replica)
+        if supervisor is not asyncio.current_task():
+            supervisor.cancel()
+
+    # Supervising one replica.
+
+    def _watch_over(self, model: Model, version: Version, replica: ReplicaRecord) -> None:
+        self._supervisors[replica] = asyncio.create_task(self._supervise(model, version, replica))
+        self._supervisors[replica].add_done_callback(_restart_on_error)
+
+    async def _supervise(self, model: Model, version: Version, replica: ReplicaRecord) -> None:
+        try:
+            problem, died = await self._follow(model, version, replica), False
+        except (RayError, ValueError):
+            problem, died = "its process or its node died (out of memory, perhaps)", True
+        self._remove(version, replica)
+        version.problem = problem
+        if replica.status.state not in ("ready", "draining"):
+            version.failed_starts += 1
+            version.retry_at = time.time() + min(2.0**version.failed_starts, MAX_BACKOFF_SECONDS)
+        # A death may be bad luck, but the same error would only come again.
+        if version is model.pending and version.failed_starts > died:
+            model.abandon(problem)
+        else:
+            self._log(logging.WARNING, model, f"lost replica {replica.status.id}: {problem}")
+        self._commit()
+
+    async def _follow(self, model: Model, version: Version, replica: ReplicaRecord) -> str:
+        """Take a replica's reports for as long as it is well, and then say what is wrong."""
+        actor, serial = _find_actor(replica), -1
+        while True:
+            asked_at = time.time()
+            call = asyncio.wrap_future(actor.report.remote(serial).future())
+            try:
+                while not (await asyncio.wait([call], timeout=TICK_SECONDS))[0]:
+                    if problem := self._overdue(version, replica, time.time() - asked_at):
+                        return problem
+            finally:
+                call.cancel()
+            report: Report = call.result()
+            serial = report.serial
+            if version.description is None and report.status.info is not None:
+                version.description = await actor.describe.remote()
+            self._take(model, version, replica, report)
+            if problem := report.error or self._overdue(version, replica, 0.0):
+                return problem
+
+    def _take(self, model: Model, version: Version, replica: ReplicaRecord, report: Report) -> None:
+        before, status = replica.status, report.status
+        if replica.draining_since is not None:
+            status = replace(status, state="draining")
+        replica.status = status
+        self._logs += report.logs
+        if report.events:
+            self._events.append((model.name, report.events))
+        if status.state != before.state:
+            if status.state == "ready":
+                version.failed_starts = 0
+            self._commit()
+        elif status != before or report.logs or report.events:
+            self._publish()
+
+    def _overdue(self, version: Version, replica: ReplicaRecord, silence: float) -> str:
+        settings, status = version.settings, replica.status
+        age = time.time() - replica.created_at
+        if status.state == "pending":
+            if status.message:  # No node had room. None will join an embedded Ray.
+                return status.message if self._embedded or age > settings.placement_timeout else ""
+            if age > max(settings.placement_timeout, PROCESS_START_SECONDS):
+                needs = placement.describe(replica.demand)
+                return f"no room: Ray did not grant {needs}. Other jobs may hold the cluster"
+        elif status.state in ("loading", "warming"):
+            if age > settings.start_timeout:
+                return f"it was not ready within start_timeout ({settings.start_timeout:g} s)"
+        elif silence > settings.hang_timeout + TICK_SECONDS:
+            return f"it hung: it was silent for hang_timeout ({settings.hang_timeout:g} s)"
+        return ""
+
+    def _log(self, level: int, model: Model, message: str) -> None:
+        self._logs.append(LogLine(level, message, model.name))
+
+    def _save(self) -> None:
+        internal_kv._internal_kv_put(_STATE_KEY, pickle.dumps(self._state), namespace=NAMESPACE)
+
+    def _publish(self) -> None:
+        self._stamp = max(self._stamp + 1, time.time_ns())
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+
+def _create_actor(version: Version, replica: ReplicaRecord, node: placement.Node | None) -> None:
+    """With no node, Ray starts it wherever room appears, and an autoscaler sees the demand."""
+    settings, demand = version.settings, replica.demand
+    if "GPU" not in demand:
+        settings = settings.model_copy(update={"device": "cpu"})
+    spec = ReplicaSpec(
+        replica.status.id,
+        version.number,
+        settings,
+        version.order.cache_dir,
+        neighbours=node.siblings if node else 1,
+    )
+    _ReplicaActor.options(
+        name=actor_name(spec.id),
+        namespace=NAMESPACE,
+        lifetime="detached",
+        num_cpus=demand.get("CPU", 0),
+        num_gpus=demand.get("GPU", 0),
+        memory=int(demand.get("memory", 0)) or None,
+        scheduling_strategy=(
+            NodeAffinitySchedulingStrategy(node.id, soft=True, _spill_on_unavailable=True)
+            if node
+            else "DEFAULT"
+        ),
+        max_concurrency=MAX_CALLS,
+        enable_task_events=False,
+    ).remote(spec)
+
+
+def _find_actor(replica: ReplicaRecord) -> ActorHandle:
+    return ray.get_actor(actor_name(replica.status.id), NAMESPACE)
+
+
+def _restart_on_error(task: asyncio.Task[None]) -> None:
+    """Without one of its loops the controller would look well and do nothing. Ray restarts it."""
+    if not task.cancelled() and (error := task.exception()):
+        logging.critical("the controller failed", exc_info=error)
+        os._exit(1)

@@ -1,0 +1,68 @@
+"""Loading an engine into this process, for a replica or for `--warm-only`."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import ByteSize
+
+from quant.events import Emit
+from quant.system import memory_limit, usable_cpus
+from serve.engines.messages import EngineInfo
+from serve.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from serve.engines.load import BatchEngine, TextEngine
+
+log = logging.getLogger(__name__)
+
+_ENVIRONMENT = {
+    # An idle OpenMP thread spins for some tens of microseconds and then sleeps. That bridges the
+    # gap between two operators. The default, of milliseconds, takes the core from another model.
+    "GOMP_SPINCOUNT": "2000",
+    "KMP_BLOCKTIME": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def host_engine(
+    settings: ModelSettings, cache_dir: Path, neighbours: int, emit: Emit
+) -> "BatchEngine | TextEngine":
+    """Load an engine that shares this machine's CPUs with `neighbours - 1` copies of itself.
+
+    Call it before torch is imported: OpenMP reads its settings once.
+    """
+    threads = settings.threads or max(1, usable_cpus() // neighbours)
+    if settings.cpus and not settings.threads:
+        threads = min(threads, max(1, int(settings.cpus)))
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray has set it from the CPU reservation.
+    if settings.python_path is not None:
+        sys.path.append(str(settings.python_path))
+
+    from serve.engines.load import load_engine
+
+    engine = load_engine(settings.model_copy(update={"threads": threads}), cache_dir, emit)
+    _announce(engine.info)
+    return engine
+
+
+def _announce(info: EngineInfo) -> None:
+    log.info(
+        "%s on the %s back end (%s, %s, threads: %d): %s",
+        *(info.scheme, info.backend, info.device, info.instruction_set, info.threads),
+        info.backend_reason,
+    )
+    memory = f"{_size(info.weight_bytes)} of weights"
+    if info.device == "cpu":
+        memory += f", of a limit of {_size(memory_limit())}"
+    log.info("memory: %s", info.memory or memory)
+
+
+def _size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")

@@ -1,0 +1,135 @@
+"""What frontends, the controller and replicas send each other. Plain picklable values."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from quant.events import Event
+from serve.cluster.status import ModelKind, ModelStatus, ReplicaStatus
+from serve.engines.messages import Row, StepStats, TextUpdate
+from serve.errors import ServeError
+from serve.settings import ModelSettings
+
+NAMESPACE = "warmserve"
+
+Body = TypeVar("Body")
+
+
+class ReplicaLost(Exception):
+    """A replica died, hung or forgot the caller. Its work can be done again elsewhere."""
+
+
+@dataclass(frozen=True, slots=True)
+class BatchRan:
+    size: int
+    seconds: float
+
+
+# A replica hands each of these out once: with the next reply, or to the controller when idle.
+ReplicaEvent = Event | StepStats | BatchRan
+
+
+@dataclass(frozen=True)
+class LogLine:
+    level: int
+    message: str
+    model: str
+    replica: str = ""
+
+
+@dataclass(slots=True)
+class Reply(Generic[Body]):
+    """From a replica to a frontend."""
+
+    body: Body
+    events: list[ReplicaEvent]
+    backlog: int  # Rows or streams that the replica holds, for all frontends.
+
+
+@dataclass(slots=True)
+class BatchResult:
+    rows: list[Row | ServeError]
+    queue_seconds: float
+    compute_seconds: float
+
+
+@dataclass(frozen=True)
+class ReplicaSpec:
+    id: str
+    version: int
+    settings: ModelSettings
+    cache_dir: Path | None  # None is the default of the replica's own machine.
+    neighbours: int  # Replicas of this version on its node, itself included.
+
+
+@dataclass(frozen=True)
+class Report:
+    """From a replica to the controller."""
+
+    serial: int
+    status: ReplicaStatus
+    events: list[ReplicaEvent]
+    logs: list[LogLine]
+    error: str  # Why the replica cannot go on.
+
+
+@dataclass(frozen=True)
+class Description:
+    kind: ModelKind
+    scheme: str
+    card: bytes  # A pickled `Card`, which the controller only passes on.
+
+
+@dataclass(frozen=True)
+class Order:
+    """A wish to serve a model. Sent again with the same ticket, it has no further effect."""
+
+    ticket: str
+    settings: ModelSettings
+    cache_dir: Path | None
+    revision: int | None = None  # Set by a starting frontend, and None for a load at run time.
+
+
+@dataclass(frozen=True)
+class VersionView:
+    number: int
+    settings: ModelSettings
+    current: bool  # False once it only finishes the requests that it has.
+    card: bytes | None  # Left out for a frontend that has it.
+    replicas: tuple[ReplicaStatus, ...]
+
+
+@dataclass(frozen=True)
+class View:
+    """From the controller to a frontend."""
+
+    stamp: int
+    models: tuple[ModelStatus, ...]
+    versions: tuple[VersionView, ...]
+    # One frontend leads: it exports the cluster's gauges, and gets the events and logs.
+    leads: bool
+    events: list[tuple[str, list[ReplicaEvent]]]  # By model.
+    logs: list[LogLine]
+
+
+def version_key(model: str, number: int) -> str:
+    """Names a version in the set of versions and replicas that a frontend uses."""
+    return f"{model}@{number}"
+
+
+def actor_name(replica_id: str) -> str:
+    return f"replica:{replica_id}"
+
+
+def merge_update(earlier: TextUpdate, later: TextUpdate) -> None:
+    """Extend `earlier`, so that it says all that both say."""
+    earlier.tokens += later.tokens
+    earlier.logprobs += later.logprobs
+    if later.prompt_logprobs is not None:
+        earlier.prompt_logprobs = later.prompt_logprobs
+    earlier.finish_reason = later.finish_reason
+    earlier.error = later.error
+    earlier.cached_tokens = later.cached_tokens
+    earlier.queue_seconds = later.queue_seconds
+    earlier.compute_seconds = later.compute_seconds
+    earlier.batch_size = later.batch_size

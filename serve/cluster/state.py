@@ -1,0 +1,177 @@
+"""The controller's state: which models are wanted, and which replicas exist. No Ray in here.
+
+A version is pending until all its replicas are warm, then current, then retired until no frontend
+uses it. Times are wall-clock seconds, as the state outlives the process.
+"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from serve.cluster.messages import Description, Order, version_key
+from serve.cluster.placement import Resources
+from serve.cluster.status import ModelState, ModelStatus, ReplicaStatus
+from serve.errors import NotFound
+from serve.settings import ModelSettings
+
+_REMEMBERED_FAILURES = 64
+
+
+@dataclass(eq=False)
+class ReplicaRecord:
+    status: ReplicaStatus
+    demand: Resources
+    created_at: float = field(default_factory=time.time)
+    draining_since: float | None = None
+
+
+@dataclass(eq=False)
+class Version:
+    number: int
+    order: Order
+    settings: ModelSettings  # The order's, but for scaling since.
+    description: Description | None = None
+    replicas: list[ReplicaRecord] = field(default_factory=list)
+    retired_at: float | None = None
+    failed_starts: int = 0  # In a row.
+    retry_at: float = 0.0
+    problem: str = ""  # Why its last replica was lost.
+
+    @property
+    def key(self) -> str:
+        return version_key(self.settings.name, self.number)
+
+    @property
+    def live(self) -> list[ReplicaRecord]:
+        return [replica for replica in self.replicas if replica.draining_since is None]
+
+    @property
+    def ready(self) -> int:
+        return sum(replica.status.state == "ready" for replica in self.replicas)
+
+
+@dataclass
+class Model:
+    """Kept after an unload, so that a starting frontend does not undo it."""
+
+    name: str
+    current: Version | None = None
+    pending: Version | None = None
+    retired: list[Version] = field(default_factory=list)
+    last_settings: ModelSettings | None = None  # What it last served with.
+    declared: ModelSettings | None = None  # What the config of `revision` says.
+    revision: int = -1
+    versions_made: int = 0
+    replicas_made: int = 0
+    failures: dict[int, str] = field(default_factory=dict)  # Why a version never served.
+
+    @property
+    def versions(self) -> list[Version]:
+        return [v for v in (self.current, self.pending, *self.retired) if v is not None]
+
+    def load(self, order: Order) -> Version | None:
+        """Take an order. Returns the version to wait for, or None if the model stays unloaded."""
+        for version in self.versions:
+            if version.order.ticket == order.ticket:
+                return version
+        if order.revision is None:
+            return self._begin(order)
+        pending_revision = (self.pending.order.revision or 0) if self.pending else -1
+        if order.revision <= max(self.revision, pending_revision):
+            if order.revision == pending_revision > self.revision:
+                return self.pending
+            return self.current or self.pending
+        if self.current is None or self.pending or not self._is_declared(order.settings):
+            return self._begin(order)
+        if self.declared != order.settings:
+            self.scale(order.settings.replicas)
+        self.declared, self.revision = order.settings, order.revision
+        return self.current
+
+    def scale(self, replicas: int) -> None:
+        for version in (self.current, self.pending):
+            if version is not None:
+                version.settings = version.settings.model_copy(update={"replicas": replicas})
+                version.failed_starts, version.retry_at, version.problem = 0, 0.0, ""
+
+    def unload(self) -> None:
+        self.abandon("it was unloaded")
+        self._retire_current()
+
+    def promote(self) -> None:
+        """Let the pending version take the traffic."""
+        assert self.pending is not None
+        self._retire_current()
+        self.current, self.pending = self.pending, None
+        order = self.current.order
+        self.revision = max(self.revision, order.revision or 0)
+        if order.revision is not None:
+            self.declared = order.settings
+
+    def abandon(self, reason: str) -> None:
+        """Give up the pending version, if there is one."""
+        if self.pending is not None:
+            self.failures[self.pending.number] = reason
+            self.failures = dict(list(self.failures.items())[-_REMEMBERED_FAILURES:])
+            self.pending.retired_at = 0.0  # It has no requests to finish.
+            self.retired.append(self.pending)
+            self.pending = None
+
+    def status(self) -> ModelStatus | None:
+        version = self.current or self.pending
+        if version is None:
+            return None
+        state: ModelState = "loading"
+        if version is self.current:
+            state = "ready" if version.ready else "unavailable"
+        settings, description = version.settings, version.description
+        replicas = [replica.status for v in self.versions for replica in v.replicas]
+        problems = [replica.message for replica in replicas if replica.message]
+        if version.problem and version.ready < settings.replicas:
+            problems.append(version.problem)
+        return ModelStatus(
+            name=self.name,
+            state=state,
+            kind=description.kind if description else None,
+            source=settings.source or settings.factory or "",
+            scheme=description.scheme if description else settings.scheme or "",
+            version=version.number,
+            replicas_wanted=settings.replicas,
+            replicas=tuple(replicas),
+            message=problems[0] if problems else "",
+        )
+
+    def _begin(self, order: Order) -> Version:
+        self.abandon("a later load took its place")
+        self.versions_made += 1
+        self.pending = Version(self.versions_made, order, order.settings)
+        return self.pending
+
+    def _is_declared(self, settings: ModelSettings) -> bool:
+        """Whether the config already said this, but for the count of replicas."""
+        return self.declared is not None and self.declared == settings.model_copy(
+            update={"replicas": self.declared.replicas}
+        )
+
+    def _retire_current(self) -> None:
+        if self.current is not None:
+            self.last_settings = self.current.settings
+            self.current.retired_at = time.time()
+            self.retired.append(self.current)
+            self.current = None
+
+
+@dataclass
+class State:
+    models: dict[str, Model] = field(default_factory=dict)
+
+    def loaded(self, name: str) -> Model:
+        names = [model.name for model in self.models.values() if model.current or model.pending]
+        if name not in names:
+            raise NotFound(f"there is no model {name!r}; models: {', '.join(names) or 'none'}")
+        return self.models[name]
+
+    def versions(self) -> Iterator[tuple[Model, Version]]:
+        for model in self.models.values():
+            for version in model.versions:
+                yield model, version

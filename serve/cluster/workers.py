@@ -1,0 +1,218 @@
+"""The loops that drive an engine. `serve` runs on the compute thread, the rest on Ray's threads.
+
+The compute thread never waits for a frontend, and wakes another thread only when a message is due:
+each wake-up costs it the GIL.
+"""
+
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from serve.cluster.journal import Journal, drain
+from serve.cluster.messages import BatchRan, BatchResult, ReplicaLost, merge_update
+from serve.engines.messages import Row, TextLoad, TextRequest, TextUpdate
+from serve.errors import DeadlineExceeded, ServeError
+
+if TYPE_CHECKING:
+    from serve.engines.load import BatchEngine, TextEngine
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 5.0  # The longest that a poll waits for news.
+LEASE_SECONDS = 10.0  # A frontend that has not polled for this long has gone.
+
+
+@dataclass
+class _Job:
+    rows: list[Row]
+    queued_at: float
+    dropped: set[int] = field(default_factory=set)
+    done: queue.SimpleQueue[BatchResult] = field(default_factory=queue.SimpleQueue)
+
+
+class BatchWorker:
+    """Runs the batches of all frontends, in order of arrival."""
+
+    load = None
+
+    def __init__(self, engine: "BatchEngine", journal: Journal) -> None:
+        self.busy_since: float | None = None
+        self._engine = engine
+        self._journal = journal
+        self._queue: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._jobs: dict[str, _Job] = {}
+
+    @property
+    def backlog(self) -> int:
+        return sum(len(job.rows) for job in list(self._jobs.values()))
+
+    def run(self, key: str, rows: list[Row]) -> BatchResult:
+        job = self._jobs[key] = _Job(rows, time.monotonic())
+        self._queue.put(job)
+        result = job.done.get()
+        del self._jobs[key]
+        return result
+
+    def drop(self, key: str, rows: range) -> None:
+        """Skip these rows of a batch, unless it has begun."""
+        if job := self._jobs.get(key):
+            job.dropped.update(rows)
+
+    def serve(self) -> None:
+        while True:
+            job = self._queue.get()
+            self.busy_since = start = time.monotonic()
+            rows = self._compute(job)
+            job.done.put(BatchResult(rows, start - job.queued_at, time.monotonic() - start))
+            self.busy_since = None
+
+    def _compute(self, job: _Job) -> list[Row | ServeError]:
+        results: list[Row | ServeError] = [DeadlineExceeded("cancelled")] * len(job.rows)
+        if kept := [index for index in range(len(job.rows)) if index not in job.dropped]:
+            start = time.monotonic()
+            outputs = self._engine.run([job.rows[index] for index in kept])
+            self._journal.events.append(BatchRan(len(kept), time.monotonic() - start))
+            for index, output in zip(kept, outputs, strict=True):
+                results[index] = output
+        return results
+
+
+class _Outbox:
+    """The updates that wait for one frontend, merged by stream. So its size is bounded."""
+
+    def __init__(self, lock: threading.Lock) -> None:
+        self.updates: dict[str, TextUpdate] = {}
+        self.due_at = 0.0
+        self.polled_at = time.monotonic()
+        self.wake = threading.Condition(lock)
+
+
+class TextWorker:
+    """Steps the engine while it has work, and gives each frontend at most one message a step."""
+
+    def __init__(self, engine: "TextEngine", journal: Journal, stream_interval: float) -> None:
+        self.busy_since: float | None = None
+        self.load: TextLoad = engine.load
+        self._engine = engine
+        self._journal = journal
+        self._interval = stream_interval
+        self._lock = threading.Lock()
+        self._work = threading.Condition(self._lock)
+        self._inbox: deque[TextRequest | str] = deque()  # A request to add, or an id to cancel.
+        self._outboxes: dict[str, _Outbox] = {}  # By session.
+        self._streams: dict[str, _Outbox] = {}
+        self._silent: set[str] = set()  # Streams that have had no update yet.
+        self._expired: deque[str] = deque(maxlen=1024)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._streams)
+
+    def submit(self, session: str, requests: list[TextRequest], cancels: list[str]) -> None:
+        with self._lock:
+            outbox = self._outbox(session)
+            for request in requests:
+                self._streams[request.id] = outbox
+                self._silent.add(request.id)
+            self._inbox += requests
+            self._cancel(cancels)
+
+    def poll(self, session: str) -> list[TextUpdate]:
+        """Wait until updates are due, and take them. Empty after `POLL_SECONDS` of none."""
+        with self._lock:
+            outbox = self._outbox(session)
+            give_up_at = time.monotonic() + POLL_SECONDS
+            while (now := time.monotonic()) < give_up_at:
+                if now < outbox.due_at:
+                    outbox.wake.wait(min(outbox.due_at, give_up_at) - now)
+                elif outbox.updates:
+                    break
+                else:
+                    outbox.wake.wait(give_up_at - now)
+            updates, outbox.updates = outbox.updates, {}
+            outbox.polled_at = now
+            outbox.due_at = now + self._interval
+            return list(updates.values())
+
+    def expire(self) -> None:
+        """Cancel the streams of frontends that have gone."""
+        with self._lock:
+            for session, outbox in list(self._outboxes.items()):
+                if time.monotonic() - outbox.polled_at > LEASE_SECONDS:
+                    del self._outboxes[session]
+                    streams = [id for id, owner in self._streams.items() if owner is outbox]
+                    if streams or outbox.updates:
+                        self._expired.append(session)
+                        self._cancel(streams)
+
+    def serve(self) -> None:
+        engine = self._engine
+        while True:
+            if engine.idle:
+                self.busy_since = None
+                with self._lock:
+                    self._work.wait_for(lambda: self._inbox)
+            self.busy_since = time.monotonic()
+            updates = self._admit()
+            if not engine.idle:
+                stepped, stats = engine.step()
+                self._journal.events.append(stats)
+                updates += stepped
+            self.load = engine.load
+            self._post(updates)
+
+    def _admit(self) -> list[TextUpdate]:
+        """Pass the inbox to the engine. Returns the last updates of requests that it refuses."""
+        refused = []
+        for item in drain(self._inbox):
+            if isinstance(item, str):
+                self._engine.cancel(item)
+                continue
+            try:
+                self._engine.add(item)
+            except ServeError as error:
+                refused.append(TextUpdate(item.id, error=error))
+        return refused
+
+    def _post(self, updates: list[TextUpdate]) -> None:
+        with self._lock:
+            touched = set()
+            for update in updates:
+                outbox = self._streams.get(update.id)
+                if outbox is None:  # Cancelled during the step.
+                    continue
+                touched.add(outbox)
+                if earlier := outbox.updates.get(update.id):
+                    merge_update(earlier, update)
+                else:
+                    outbox.updates[update.id] = update
+                ended = update.finish_reason or update.error
+                if ended or update.id in self._silent:
+                    outbox.due_at = 0.0
+                    self._silent.discard(update.id)
+                if ended:
+                    del self._streams[update.id]
+            now = time.monotonic()
+            for outbox in touched:
+                if now >= outbox.due_at:
+                    outbox.wake.notify()
+
+    def _outbox(self, session: str) -> _Outbox:
+        outbox = self._outboxes.get(session)
+        if outbox is None:
+            if session in self._expired:
+                raise ReplicaLost("the frontend was silent for too long")
+            outbox = self._outboxes[session] = _Outbox(self._lock)
+        outbox.polled_at = time.monotonic()
+        return outbox
+
+    def _cancel(self, ids: list[str]) -> None:
+        for id in ids:
+            if self._streams.pop(id, None):
+                self._silent.discard(id)
+                self._inbox.append(id)
+        self._work.notify()

@@ -1,0 +1,313 @@
+"""The models that a frontend serves, kept in step with the controller."""
+
+import asyncio
+import logging
+import pickle
+import uuid
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ray.exceptions import RayError
+
+from serve import tracing
+from serve.cluster.connection import Connection
+from serve.cluster.messages import Order, VersionView, View, version_key
+from serve.cluster.pool import Pool
+from serve.cluster.status import ModelStatus
+from serve.config import Config, runtime_model
+from serve.engines.messages import (
+    Card,
+    ModuleCard,
+    Row,
+    TextCard,
+    TextRequest,
+    TextUpdate,
+    VisionCard,
+)
+from serve.errors import InvalidArgument, NotFound, Unavailable
+from serve.frontend.batching import Batcher, BatchReply
+from serve.frontend.streams import Streams
+from serve.metrics.cluster import ClusterMetrics
+from serve.metrics.models import ModelMetrics
+from serve.settings import MAX_REPLICAS, ModelSettings
+
+__all__ = ["BatchReply", "Catalog", "ServedModel"]
+
+log = logging.getLogger(__name__)
+replica_log = logging.getLogger("serve.replica")
+
+HEAD_SILENCE_SECONDS = 10.0  # After this, the frontend says that it is not ready.
+
+_KINDS = {VisionCard: "vision", TextCard: "text", ModuleCard: "module"}
+
+
+class ServedModel:
+    """One version of a model. A request keeps the one that it started with."""
+
+    def __init__(self, view: VersionView, metrics: ModelMetrics) -> None:
+        assert view.card is not None
+        self.name = view.settings.name
+        self.version = view.number
+        self.settings = view.settings
+        self.card: Card = pickle.loads(view.card)
+        self.holds = 0
+        self.pool = Pool(view.settings, metrics.record)
+        self._metrics = metrics
+        self._batcher = Batcher(self.pool, self.card.max_batch, metrics)
+        self._streams = Streams(self.pool, metrics)
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        """Keep this version's replicas for a request, even if a newer version takes its name."""
+        self.holds += 1
+        try:
+            yield
+        finally:
+            self.holds -= 1
+
+    async def run(
+        self, rows: Sequence[Row], request_id: str, decode_seconds: float = 0.0
+    ) -> BatchReply:
+        """Run rows in batches shared with others. Cancelling drops those that have not begun."""
+        reply = await self._batcher.run(rows, request_id)
+        stages = {
+            "decode": decode_seconds,
+            "queue": reply.queue_seconds,
+            "transport": reply.transport_seconds,
+            "compute": reply.compute_seconds,
+        }
+        self._metrics.observe_stages(reply.replica, stages)
+        tracing.record_stages(stages, replica=reply.replica, batch_size=reply.batch_size)
+        return reply
+
+    def generate(
+        self,
+        request: TextRequest,
+        decode_seconds: float = 0.0,
+        on_replica: Callable[[str], None] | None = None,
+    ) -> AsyncGenerator[TextUpdate, None]:
+        """Stream a request's updates, across lost replicas. Errors are raised; closing cancels."""
+        return self._streams.generate(request, decode_seconds, on_replica)
+
+
+class Catalog:
+    def __init__(self, config: Config, metrics: ClusterMetrics) -> None:
+        self._config = config
+        self._metrics = metrics
+        self._id = uuid.uuid4().hex
+        self._connection: Connection | None = None
+        self._current: dict[str, ServedModel] = {}
+        self._versions: dict[str, ServedModel] = {}  # By key: the current and the held.
+        self._statuses: dict[str, ModelStatus] = {}
+        self._stamp = 0
+        self._viewed = asyncio.Event()
+        self._started = self._draining = self._head_lost = False
+        self._subscribers: list[Callable[[ServedModel], None]] = []
+        self._listeners: list[Callable[[], None]] = []
+        for settings in config.models:
+            metrics.model(settings.name)
+
+    @property
+    def ready(self) -> bool:
+        """True once the models named at start are warm, until draining or a lost head."""
+        return self._started and not self._draining and not self._head_lost
+
+    def model(self, name: str | None, kind: type[Card] | None = None) -> ServedModel:
+        """The named model, or with no name the only one of its kind."""
+        model = self._current.get(name or self._only(kind))
+        if model is None:
+            raise self._absent(name or self._only(kind))
+        if kind is not None and not isinstance(model.card, kind):
+            raise InvalidArgument(
+                f"model {model.name!r} is a {_KINDS[type(model.card)]} model, "
+                f"and this call needs a {_KINDS[kind]} model"
+            )
+        return model
+
+    def served(self) -> list[ServedModel]:
+        return list(self._current.values())
+
+    def statuses(self) -> list[ModelStatus]:
+        """All models, with those named at start that the controller has not heard of yet."""
+        statuses = dict(self._statuses)
+        for model in () if self._started else self._config.models:
+            source = model.source or model.factory or ""
+            statuses.setdefault(
+                model.name,
+                ModelStatus(
+                    model.name, "loading", None, source, model.scheme or "", 0, model.replicas, ()
+                ),
+            )
+        return list(statuses.values())
+
+    def subscribe(self, callback: Callable[[ServedModel], None]) -> None:
+        """Have `callback` called for each version, before it takes traffic."""
+        self._subscribers.append(callback)
+
+    def on_change(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called whenever `ready` or a status may have changed."""
+        self._listeners.append(callback)
+
+    async def load(self, name: str, source: str | None, options: Mapping[str, Any]) -> None:
+        """Serve a model, or a new version of one. What is not given stays as that name had it."""
+        earlier = await self._call("settings_of", name)
+        if not source and earlier is None:
+            raise self._absent(name) if name else InvalidArgument("a load needs a source")
+        settings = runtime_model(name, source, options, earlier or self._config.defaults)
+        await self._catch_up(await self._call("load", self._order(settings, None)))
+
+    async def unload(self, name: str) -> None:
+        """Take no more requests for a model. Its replicas finish those that they have."""
+        await self._catch_up(await self._call("unload", name))
+
+    async def scale(self, name: str, replicas: int) -> None:
+        if not 0 <= replicas <= MAX_REPLICAS:
+            raise InvalidArgument(f"replicas is {replicas}, and must be from 0 to {MAX_REPLICAS}")
+        await self._catch_up(await self._call("scale", name, replicas))
+
+    # The life of a frontend: `follow` runs throughout, beside `start`; then `drain` and `leave`.
+
+    async def follow(self, connection: Connection) -> None:
+        """Track the controller's views. Raises Unavailable when Ray's head stays lost."""
+        self._connection = connection
+        watching = asyncio.create_task(self._watch())
+        try:
+            while not (await asyncio.wait([watching], timeout=1))[0]:
+                self._check_head(connection.head_silence)
+            watching.result()
+        finally:
+            watching.cancel()
+
+    async def start(self) -> None:
+        """Have the config's models served, without undoing what the cluster was told since."""
+        await self._catch_up(1)
+        await asyncio.gather(*map(self._declare, self._config.models))
+        self._started = True
+        self._notify()
+
+    def drain(self) -> None:
+        self._draining = True
+        self._notify()
+
+    async def leave(self) -> None:
+        for model in self._versions.values():
+            model.pool.close("the server is stopping")
+        if self._connection is not None:
+            with suppress(TimeoutError, Unavailable):
+                await asyncio.wait_for(self._call("leave", self._id), 2)
+
+    async def _declare(self, settings: ModelSettings) -> None:
+        name, revision = settings.name, self._config.server.revision
+        stamp = await self._call("load", self._order(settings, revision))
+        if stamp is None:
+            log.warning("%s stays unloaded: use `warmserve load`, or a higher revision", name)
+            return
+        await self._catch_up(stamp)
+        if (model := self._current.get(name)) and model.settings != settings:
+            log.warning(
+                "%s keeps the settings that it has in the cluster, which differ from those "
+                "given here: use `warmserve load`, or a higher revision",
+                name,
+            )
+        while (status := self._statuses.get(name)) and status.replicas_wanted:
+            if status.state == "ready":
+                break
+            await self._viewed.wait()
+
+    def _order(self, settings: ModelSettings, revision: int | None) -> Order:
+        server = self._config.server
+        chosen = server.ray_address is None or "cache_dir" in server.model_fields_set
+        return Order(uuid.uuid4().hex, settings, server.cache_dir if chosen else None, revision)
+
+    async def _call(self, method: str, *args: object) -> Any:
+        if self._connection is None:
+            raise Unavailable("the server is starting")
+        try:
+            return await self._connection.call(method, *args)
+        except RayError as error:
+            raise Unavailable(f"the controller is lost: {' '.join(str(error).split())}") from None
+
+    async def _catch_up(self, stamp: int) -> None:
+        while self._stamp < stamp:
+            await self._viewed.wait()
+
+    async def _watch(self) -> None:
+        while True:
+            self._apply(await self._call("watch", self._id, self._stamp, self._using()))
+
+    def _using(self) -> set[str]:
+        using = set(self._versions)
+        for model in self._versions.values():
+            links = model.pool.links.values()
+            using |= {link.id for link in links if link.active or not link.draining}
+        return using
+
+    def _apply(self, view: View) -> None:
+        versions, self._current = {}, {}
+        for version in view.versions:
+            name = version.settings.name
+            key = version_key(name, version.number)
+            model = self._versions.get(key)
+            if model is None:
+                model = ServedModel(version, self._metrics.model(name))
+                for callback in self._subscribers:
+                    callback(model)
+            model.settings = version.settings
+            model.pool.update(version.settings, version.replicas)
+            if version.current:
+                self._current[name] = model
+            if version.current or model.holds:
+                versions[key] = model
+        for key, model in self._versions.items():
+            if key not in versions:
+                model.pool.close(f"version {model.version} of {model.name} is no longer served")
+        self._versions = versions
+        self._statuses = {status.name: status for status in view.models}
+
+        self._metrics.show(view.models, view.leads)
+        for name, events in view.events:
+            self._metrics.model(name).record(events)
+        for line in view.logs:
+            extra = {"model": line.model, "replica": line.replica}
+            replica_log.log(line.level, "%s", line.message, extra=extra)
+        self._stamp = view.stamp
+        self._viewed.set()
+        self._viewed = asyncio.Event()
+        self._notify()
+
+    def _check_head(self, silence: float) -> None:
+        timeout = self._config.server.head_timeout
+        lost = silence > min(HEAD_SILENCE_SECONDS, timeout / 2)
+        if lost != self._head_lost:
+            self._head_lost = lost
+            log.warning("Ray's head does not answer: not ready" if lost else "Ray's head is back")
+            self._notify()
+        if silence > timeout:
+            raise Unavailable(f"Ray's head has not answered for head_timeout ({timeout:g} s)")
+
+    def _notify(self) -> None:
+        for callback in self._listeners:
+            callback()
+
+    def _only(self, kind: type[Card] | None) -> str:
+        statuses = self.statuses()
+        fitting = [s.name for s in statuses if kind is None or s.kind == _KINDS[kind]]
+        # A model that is still loading may turn out to fit.
+        fitting = fitting or [status.name for status in statuses if status.kind is None][:1]
+        if len(fitting) > 1:
+            raise InvalidArgument(f"model is empty, and several fit: {', '.join(fitting)}")
+        if not fitting:
+            wanted = f"{_KINDS[kind]} model" if kind else "model"
+            raise NotFound(f"there is no {wanted}; models: {self._names()}")
+        return fitting[0]
+
+    def _absent(self, name: str) -> Exception:
+        for status in self.statuses():
+            if status.name == name:
+                why = "is still loading" if status.replicas_wanted else "is scaled to 0 replicas"
+                return Unavailable(f"model {name!r} {why}")
+        return NotFound(f"there is no model {name[:200]!r}; models: {self._names()}")
+
+    def _names(self) -> str:
+        return ", ".join(status.name for status in self.statuses()) or "none"

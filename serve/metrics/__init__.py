@@ -1,0 +1,1 @@
+"""Prometheus metrics. Each event is counted by one frontend, so sums over targets are right."""
