@@ -42,7 +42,7 @@ class TokenizerFiles:
             tokenizers.Tokenizer.from_str(definition)
             config = _json(folder / "special_tokens_map.json")
             config |= _json(folder / "tokenizer_config.json")
-            template = _chosen_template(chat_template) or _own_template(folder, config)
+            template = read_template_setting(chat_template) or _own_template(folder, config)
         except ModelError:
             raise
         except Exception as error:  # `tokenizers` raises plain Exception.
@@ -63,7 +63,8 @@ def _json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
 
 
-def _chosen_template(setting: str | None) -> str | None:
+def read_template_setting(setting: str | None) -> str | None:
+    """The template that a setting holds, or that is in the file that it names."""
     if not setting or "{{" in setting or "{%" in setting:
         return setting
     try:

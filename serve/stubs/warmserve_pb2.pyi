@@ -660,6 +660,7 @@ class ModelStatus(_message.Message):
     MAX_BATCH_FIELD_NUMBER: _builtins.int
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """"loading", "ready" or "unavailable"."""
@@ -675,6 +676,7 @@ class ModelStatus(_message.Message):
     """Limits, known once the model is served. Each is zero where it does not apply."""
     max_context: _builtins.int
     vocab_size: _builtins.int
+    has_chat_template: _builtins.bool
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
     def __init__(
@@ -692,10 +694,11 @@ class ModelStatus(_message.Message):
         max_batch: _builtins.int = ...,
         max_context: _builtins.int = ...,
         vocab_size: _builtins.int = ...,
+        has_chat_template: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "max_batch", b"max_batch", "max_context", b"max_context", "message", b"message", "name", b"name", "replicas", b"replicas", "replicas_wanted", b"replicas_wanted", "scheme", b"scheme", "source", b"source", "state", b"state", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_chat_template", b"has_chat_template", "kind", b"kind", "max_batch", b"max_batch", "max_context", b"max_context", "message", b"message", "name", b"name", "replicas", b"replicas", "replicas_wanted", b"replicas_wanted", "scheme", b"scheme", "source", b"source", "state", b"state", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,119 @@
+"""How the remote commands print. Text from a model or a server cannot steer the terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import Message
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from serve.stubs import warmserve_pb2 as pb
+
+# Control characters but for tab and newline, and what stands for a file name's undecodable bytes.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def _harmless(text: object) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def plain(value: Any) -> Any:
+    """A message as JSON's values. Protobuf's own mapping would make 64-bit numbers strings."""
+    if isinstance(value, Message):
+        return {field.name: plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+    if isinstance(value, str | int | float):
+        return value
+    return [plain(item) for item in value]
+
+
+def show_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def complain(message: str) -> None:
+    print(_harmless(message), file=sys.stderr)
+
+
+def waiting(message: str) -> AbstractContextManager[object]:
+    return Console(stderr=True).status(Text(_harmless(message)))
+
+
+def show_classes(file: Path, result: pb.Classification) -> None:
+    print(_harmless(file))
+    for prediction in result.predictions:
+        print(f"  {prediction.probability:6.1%}  {_harmless(prediction.label)}")
+
+
+def show_embedding(file: Path, embedding: pb.Embedding) -> None:
+    print(_harmless(file), " ".join(f"{value:.6g}" for value in embedding.values), sep="\t")
+
+
+def show_stream(replies: Iterable[pb.GenerateResponse]) -> None:
+    """A pipe gets the text exactly, with one newline after it."""
+    on_terminal = sys.stdout.isatty()
+    for reply in replies:
+        print(_harmless(reply.text) if on_terminal else reply.text, end="", flush=True)
+    print()
+    if on_terminal and reply.finish_reason == "length":
+        complain(f"(Cut off after {reply.usage.generated_tokens} tokens. See --max-tokens.)")
+
+
+def show_models(models: Sequence[pb.ModelStatus]) -> None:
+    if not models:
+        print("No model is loaded. Add one with: warmserve load MODEL")
+    # A pipe has no width, and gets whole lines.
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 1000)
+    for model in models:
+        ready = sum(r.state == "ready" and r.version == model.version for r in model.replicas)
+        facts = [model.kind, model.scheme, f"{ready} of {model.replicas_wanted} replicas ready"]
+        console.print(
+            Text.assemble(
+                (_harmless(model.name), "bold"),
+                "  ",
+                (model.state, "green" if model.state == "ready" else "yellow"),
+                _harmless("  " + ", ".join(filter(None, [*facts, model.source]))),
+            )
+        )
+        if model.replicas:
+            console.print(_replicas(model.replicas))
+        for note in _notes(model):
+            console.print(Text(f"  {_harmless(note)}", "yellow"))
+
+
+def _replicas(replicas: Sequence[pb.ReplicaStatus]) -> Table:
+    table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for column in "replica", "state", "node", "pid", "back end", "threads", "weights":
+        table.add_column(column, overflow="fold")
+    for replica in replicas:
+        progress = f" {replica.warmed}/{replica.buckets}" if replica.state == "warming" else ""
+        cells = (
+            replica.id,
+            replica.state + progress,
+            replica.node,
+            replica.pid,
+            f"{replica.backend} {replica.instruction_set}".strip(),
+            replica.threads,
+            decimal(replica.weight_bytes) if replica.weight_bytes else "",
+        )
+        table.add_row(*(Text(_harmless(cell or "-")) for cell in cells))
+    return table
+
+
+def _notes(model: pb.ModelStatus) -> Iterable[str]:
+    if model.message:
+        yield model.message
+    for replica in model.replicas:
+        if replica.message and replica.message != model.message:
+            yield f"{replica.id}: {replica.message}"
+        for event in replica.recompiles:
+            yield (
+                f"{replica.id} recompiled for {event.seconds:.2f} s ({event.reason}): "
+                f"shape {event.shape}, guard {event.guard or '-'}"
+            )

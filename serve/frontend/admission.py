@@ -1,0 +1,39 @@
+"""The bound on what one model's requests may hold in a frontend."""
+
+from serve.errors import ResourceExhausted
+from serve.metrics.requests import ModelSeries
+
+
+class Admission:
+    """Counts the requests that wait or run, and their bytes. All versions of a model share one."""
+
+    def __init__(self, model: str, max_bytes: int, series: ModelSeries) -> None:
+        self.max_requests = 0
+        self.requests = 0
+        self._model = model
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        series.admitted_requests.set_function(lambda: self.requests)
+        series.admitted_requests_limit.set_function(lambda: self.max_requests)
+        series.admitted_bytes.set_function(lambda: self._bytes)
+        series.admitted_bytes_limit.set(max_bytes)
+
+    def take(self, requests: int, size: int) -> None:
+        """Raises ResourceExhausted, and takes nothing, if there is no room."""
+        if requests and self.requests + requests > self.max_requests:
+            raise ResourceExhausted(
+                f"{self._model} is overloaded: {self.requests} requests wait or run, and the "
+                f"limit is {self.max_requests} (max_queue). Try again later"
+            )
+        if self._bytes + size > self._max_bytes:
+            raise ResourceExhausted(
+                f"{self._model} has no room for {size} more bytes: its requests hold "
+                f"{self._bytes}, and the limit is {self._max_bytes} (max_queue_bytes). "
+                "Send less, or try again later"
+            )
+        self.requests += requests
+        self._bytes += size
+
+    def release(self, requests: int, size: int) -> None:
+        self.requests -= requests
+        self._bytes -= size

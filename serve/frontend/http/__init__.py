@@ -1,0 +1,1 @@
+"""The HTTP adapters: probes, metrics and the OpenAI API."""

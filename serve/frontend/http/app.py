@@ -1,0 +1,77 @@
+"""The HTTP port's routes, and what they share: keys, and errors in OpenAI's shape."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
+
+from serve.errors import ServeError, Unauthenticated
+from serve.frontend.access import Keys, Level
+from serve.frontend.http.openai import OpenAI
+from serve.frontend.http.responses import error_response, refusal
+from serve.frontend.service import Service, for_client
+from serve.frontend.validation import MAX_JSON_BYTES
+from serve.settings import ServerSettings
+
+_PROBES = ("/healthz", "/readyz")
+
+
+def application(
+    service: Service, keys: Keys, settings: ServerSettings, registry: CollectorRegistry
+) -> web.Application:
+    max_body = min(settings.max_message, MAX_JSON_BYTES)
+
+    def check_credentials(request: web.Request) -> None:
+        try:
+            if settings.tls_client_ca and not request.get_extra_info("peercert"):
+                raise Unauthenticated("This call needs a client certificate")
+            keys.check(Level.INFERENCE, request.headers.get("Authorization", ""))
+        except ServeError as error:
+            if request.path.startswith("/v1/"):
+                service.metrics.count("", "openai", error.code)
+            raise
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path not in _PROBES:
+                check_credentials(request)
+            if (request.content_length or 0) > max_body:
+                raise web.HTTPRequestEntityTooLarge(max_body, request.content_length or 0)
+            return await handler(request)
+        except web.HTTPRequestEntityTooLarge:
+            service.metrics.count("", "openai", "RESOURCE_EXHAUSTED")
+            return refusal(413, f"The body is over the limit of {max_body} bytes")
+        except web.HTTPException as error:
+            return refusal(error.status, f"{error.reason}: {request.method} {request.path[:200]}")
+        except web.RequestPayloadError:
+            return refusal(400, "The body does not match its Content-Encoding or its length")
+        except Exception as error:
+            return error_response(for_client(error))
+
+    async def healthz(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(request: web.Request) -> web.Response:
+        if service.ready:
+            return web.Response(text="ready\n")
+        return web.Response(status=503, text="draining\n" if service.draining else "not ready\n")
+
+    async def metrics(request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=encode(registry), headers={"Content-Type": content_type})
+
+    openai = OpenAI(service)
+    app = web.Application(middlewares=[guard], client_max_size=max_body)
+    app.add_routes(
+        [
+            web.get("/healthz", healthz),
+            web.get("/readyz", readyz),
+            web.get("/metrics", metrics),
+            web.get("/v1/models", openai.models),
+            web.get("/v1/models/{name:.+}", openai.model),
+            web.post("/v1/completions", openai.completions),
+            web.post("/v1/chat/completions", openai.chat_completions),
+        ]
+    )
+    return app

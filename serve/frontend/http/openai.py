@@ -1,0 +1,183 @@
+"""OpenAI's models, completions and chat completions, over the inner service."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from serve.engines.messages import TextCard
+from serve.errors import ServeError
+from serve.frontend.call import Call, Origin
+from serve.frontend.catalog import ServedModel
+from serve.frontend.http.openai_choices import ChatChoice, Choice, CompletionChoice
+from serve.frontend.http.openai_requests import ChatBody, CompletionBody, TextBody
+from serve.frontend.http.responses import EventStream, Json, error_body, json_response
+from serve.frontend.service import Service
+from serve.frontend.text import Generation, text_card, tokenize
+from serve.frontend.validation import json_object
+
+Body = TypeVar("Body", bound=TextBody)
+
+
+class OpenAI:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._started = int(time.time())
+
+    async def models(self, request: web.Request) -> web.Response:
+        served = self._service.catalog.served()
+        listed = [self._describe(model) for model in served if isinstance(model.card, TextCard)]
+        return json_response({"object": "list", "data": listed})
+
+    async def model(self, request: web.Request) -> web.Response:
+        return json_response(
+            self._describe(self._service.find(request.match_info["name"], TextCard))
+        )
+
+    async def completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, CompletionBody, _completion_choices)
+
+    async def chat_completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, ChatBody, _chat_choices)
+
+    def _describe(self, model: ServedModel) -> Json:
+        assert isinstance(model.card, TextCard)
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "warmserve",
+            "max_model_len": model.card.max_context,
+        }
+
+    async def _answer(
+        self,
+        request: web.Request,
+        schema: type[Body],
+        make_choices: Callable[[Call, Body], Awaitable[Sequence[Choice]]],
+    ) -> web.StreamResponse:
+        data = await request.read()
+        try:
+            fields = json_object("body", data)
+        except ServeError as error:
+            self._service.metrics.count("", "openai", error.code)
+            raise
+        name = fields["model"] if isinstance(fields.get("model"), str) else ""
+        origin = Origin("openai", request.headers, len(data))
+        request_id = request.headers.get("X-Request-Id", "")
+        events = EventStream(request)
+        try:
+            with self._service.admit(name, TextCard, origin, request_id) as call:
+                body = schema.parse(fields)
+                reply = _Reply(call, body, await make_choices(call, body))
+                if not body.stream:
+                    return json_response(await reply.whole(), headers={"X-Request-Id": call.id})
+                events.response.headers["X-Request-Id"] = call.id
+                await reply.stream(events)
+        except ServeError as error:
+            if not events.response.prepared:
+                raise
+            await events.send(error_body(error))
+        await events.finish()
+        return events.response
+
+
+async def _completion_choices(call: Call, body: CompletionBody) -> list[Choice]:
+    call.reserve(requests=len(body.prompt) * body.n - 1)
+    tokenizer = await call.tokenizer()
+    changes: dict[str, Any] = {
+        "max_tokens": body.max_tokens or 1,
+        "logprobs": body.logprobs,
+        "prompt_logprobs": body.logprobs if body.echo else None,
+    }
+    choices: list[Choice] = []
+    for prompt in body.prompt:
+        tokens = await tokenize(call, "prompt", prompt)
+        echo = None
+        if body.echo:
+            echo = prompt if isinstance(prompt, str) else tokenizer.decode(tokens)
+        for n in range(body.n):
+            generation = Generation(call, tokens, body.sampling(n, **changes))
+            choices.append(
+                CompletionChoice(
+                    len(choices),
+                    generation,
+                    tokenizer,
+                    with_logprobs=body.logprobs is not None,
+                    echo=echo,
+                    only_echo=body.max_tokens == 0,
+                )
+            )
+    return choices
+
+
+async def _chat_choices(call: Call, body: ChatBody) -> list[Choice]:
+    call.reserve(requests=body.n - 1)
+    tokenizer = await call.tokenizer()
+    tokens = await tokenize(call, "messages", body.chat())
+    room = text_card(call).max_context - len(tokens)
+    changes: dict[str, Any] = {
+        "max_tokens": body.max_completion_tokens or body.max_tokens or room,
+        "logprobs": body.top_logprobs if body.logprobs else None,
+    }
+    generations = [Generation(call, tokens, body.sampling(n, **changes)) for n in range(body.n)]
+    return [ChatChoice(n, each, tokenizer, body.logprobs) for n, each in enumerate(generations)]
+
+
+class _Reply:
+    """Runs a request's choices side by side. If one fails, the others are cancelled."""
+
+    def __init__(self, call: Call, body: TextBody, choices: Sequence[Choice]) -> None:
+        self._body = body
+        self._choices = choices
+        if isinstance(body, ChatBody):
+            id = f"chatcmpl-{call.id}"
+            kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        else:
+            id, kind = f"cmpl-{call.id}", "text_completion"
+        self._head = {
+            "id": id,
+            "object": kind,
+            "created": int(time.time()),
+            "model": call.model.name,
+        }
+
+    async def whole(self) -> Json:
+        async def write(choice: Choice) -> Json:
+            return choice.whole(await choice.generation.whole())
+
+        async with asyncio.TaskGroup() as group:
+            written = [group.create_task(write(choice)) for choice in self._choices]
+        return self._head | {"choices": [task.result() for task in written], "usage": self._usage()}
+
+    async def stream(self, events: EventStream) -> None:
+        options = self._body.stream_options
+
+        async def write(choice: Choice) -> None:
+            async with aclosing(choice.generation.deltas()) as deltas:
+                async for delta in deltas:
+                    chunk = self._head | {"choices": [choice.chunk(delta)]}
+                    if options.continuous_usage_stats:
+                        chunk["usage"] = self._usage()
+                    await events.send(chunk)
+
+        async with asyncio.TaskGroup() as group:
+            for choice in self._choices:
+                group.create_task(write(choice))
+        if options.include_usage:
+            await events.send(self._head | {"choices": [], "usage": self._usage()})
+
+    def _usage(self) -> Json:
+        # The n choices of a prompt count it once.
+        firsts = [choice.generation for choice in self._choices[:: self._body.n]]
+        prompt_tokens = sum(len(generation.prompt) for generation in firsts)
+        completion_tokens = sum(choice.completion_tokens for choice in self._choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in firsts)},
+        }

@@ -1,0 +1,136 @@
+"""One choice of an OpenAI reply, written whole or chunk by chunk."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from quant.tokenizer import Detokenizer, Tokenizer
+from serve.engines.messages import Logprob
+from serve.frontend.http.responses import Json
+from serve.frontend.text import Delta, Generation
+
+# JSON has no infinity, and this is what OpenAI sends for an impossible token.
+_LOWEST_LOGPROB = -9999.0
+
+
+class Choice(ABC):
+    def __init__(
+        self, index: int, generation: Generation, tokenizer: Tokenizer, with_logprobs: bool
+    ) -> None:
+        self.index = index
+        self.generation = generation
+        self._tokenizer = tokenizer
+        self._with_logprobs = with_logprobs
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.generation.generated_tokens
+
+    @abstractmethod
+    def chunk(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def whole(self, delta: Delta) -> Json: ...
+
+    def _name(self, token: int) -> str:
+        """A token that is only part of a character is spelt out, as OpenAI does."""
+        piece = self._tokenizer.token_bytes(token)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class ChatChoice(Choice):
+    _has_spoken = False
+
+    def chunk(self, delta: Delta) -> Json:
+        if self._has_spoken:
+            return self._choice("delta", {"content": delta.text}, delta)
+        self._has_spoken = True
+        return self._choice("delta", {"role": "assistant", "content": delta.text}, delta)
+
+    def whole(self, delta: Delta) -> Json:
+        return self._choice("message", {"role": "assistant", "content": delta.text}, delta)
+
+    def _choice(self, key: str, message: Json, delta: Delta) -> Json:
+        return {
+            "index": self.index,
+            key: message,
+            "logprobs": {"content": self._logprobs(delta)} if self._with_logprobs else None,
+            "finish_reason": delta.finish_reason,
+        }
+
+    def _logprobs(self, delta: Delta) -> list[Json]:
+        return [
+            self._entry(token, logprob.value)
+            | {"top_logprobs": [self._entry(*other) for other in logprob.top]}
+            for token, logprob in zip(delta.tokens, delta.logprobs, strict=True)
+        ]
+
+    def _entry(self, token: int, value: float) -> Json:
+        return {
+            "token": self._name(token),
+            "logprob": max(_LOWEST_LOGPROB, value),
+            "bytes": list(self._tokenizer.token_bytes(token)),
+        }
+
+
+class CompletionChoice(Choice):
+    """`echo` is the prompt's text, if the reply is to begin with it."""
+
+    def __init__(
+        self,
+        index: int,
+        generation: Generation,
+        tokenizer: Tokenizer,
+        with_logprobs: bool,
+        echo: str | None,
+        only_echo: bool,
+    ) -> None:
+        super().__init__(index, generation, tokenizer, with_logprobs)
+        self._echo = echo
+        self._only_echo = only_echo
+        self._offset = 0
+        self._detokenizer = Detokenizer(tokenizer)
+
+    @property
+    def completion_tokens(self) -> int:
+        return 0 if self._only_echo else super().completion_tokens
+
+    def chunk(self, delta: Delta) -> Json:
+        if self._only_echo:  # Scoring a prompt generates one token, which nobody asked for.
+            delta = Delta("", [], [], delta.prompt_logprobs, "length")
+        echo, self._echo = self._echo, None
+        logprobs: Json | None = None
+        if self._with_logprobs:
+            logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+            if echo is not None:
+                # Nothing comes before the first token, so it has no probability.
+                scores = [None, *(delta.prompt_logprobs or ())]
+                self._add(logprobs, self.generation.prompt, scores)
+                self._offset = len(echo)
+            self._add(logprobs, delta.tokens, delta.logprobs)
+        return {
+            "index": self.index,
+            "text": echo + delta.text if echo else delta.text,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish_reason,
+        }
+
+    def whole(self, delta: Delta) -> Json:
+        return self.chunk(delta)
+
+    def _add(self, table: Json, tokens: Sequence[int], scores: Sequence[Logprob | None]) -> None:
+        for token, score in zip(tokens, scores, strict=True):
+            table["tokens"].append(self._name(token))
+            table["token_logprobs"].append(score and max(_LOWEST_LOGPROB, score.value))
+            table["top_logprobs"].append(score and self._top(token, score))
+            table["text_offset"].append(self._offset)
+            self._offset += len(self._detokenizer.add(token))
+
+    def _top(self, token: int, score: Logprob) -> dict[str, float]:
+        """The likeliest tokens, and always the one that was taken."""
+        top: dict[str, float] = {}
+        for other, value in (*score.top, (token, score.value)):
+            top.setdefault(self._name(other), max(_LOWEST_LOGPROB, value))
+        return top

@@ -1,0 +1,134 @@
+"""The bodies of OpenAI's requests. A field that is not here is refused by name."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from serve.frontend.sampling import Alternatives, SamplingFields, SamplingParameters
+from serve.frontend.text import MAX_MESSAGES, Chat
+from serve.frontend.validation import Fields, InvalidField
+
+MAX_CHOICES = 1024
+
+
+def _only(*neutral: Any) -> AfterValidator:
+    """For a feature that is not supported, but that clients send with a value that turns it off."""
+
+    def check(value: Any) -> Any:
+        if value not in neutral:
+            raise ValueError("is not supported")
+        return value
+
+    return AfterValidator(check)
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    # vLLM's extension: every chunk carries the usage so far.
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
+
+
+class TextBody(SamplingFields):
+    model: str = ""
+    temperature: float = Field(1.0, ge=0, le=100)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    logit_bias: Annotated[Any, _only({})] = None
+    user: Any = None
+
+    def sampling(self, choice: int, **changes: Any) -> SamplingParameters:
+        """Choice i has the seed plus i, so that seeded choices differ and can be repeated."""
+        fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        if self.seed is not None:
+            fields["seed"] = self.seed + choice
+        return SamplingParameters.model_construct(**fields | changes)
+
+
+class CompletionBody(TextBody):
+    prompt: list[Any]
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    best_of: int | None = None
+    suffix: Annotated[Any, _only("")] = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _as_several(cls, prompt: Any) -> list[str] | list[list[int]]:
+        if isinstance(prompt, str) or _is_tokens(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(isinstance(p, str) or _is_tokens(p) for p in prompt):
+            return prompt
+        raise ValueError("must be a text, token ids, or a list of either")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "CompletionBody":
+        if self.best_of not in (None, self.n):
+            raise InvalidField("best_of", f"is supported only when it equals n, which is {self.n}")
+        if self.max_tokens == 0 and not self.echo:
+            raise InvalidField("max_tokens", "can be 0 only with echo")
+        if (choices := len(self.prompt) * self.n) > MAX_CHOICES:
+            raise InvalidField("prompt", f"makes {choices} choices, and the limit is {MAX_CHOICES}")
+        return self
+
+
+def _is_tokens(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise ValueError('supports only parts such as {"type": "text", "text": "..."}')
+    return "\n".join(texts)
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[str, BeforeValidator(_joined)]
+    name: str | None = None
+    # Clients send an earlier reply back whole, with these empty.
+    tool_calls: Annotated[Any, _only([])] = None
+    annotations: Any = None
+
+    def for_template(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": self.content} | ({"name": self.name} if self.name else {})
+
+
+class ChatBody(TextBody):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    tools: Annotated[Any, _only([])] = None
+    tool_choice: Annotated[Any, _only("none", "auto")] = None
+    response_format: Annotated[Any, _only({"type": "text"})] = None
+    modalities: Annotated[Any, _only(["text"])] = None
+    # These cannot change an answer.
+    metadata: Any = None
+    parallel_tool_calls: Any = None
+    prompt_cache_key: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
+    store: Any = None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "ChatBody":
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidField("top_logprobs", "needs logprobs to be true")
+        return self
+
+    def chat(self) -> Chat:
+        return Chat(
+            [message.for_template() for message in self.messages], self.chat_template_kwargs
+        )

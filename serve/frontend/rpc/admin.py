@@ -1,0 +1,98 @@
+"""warmserve.v1.Admin: what is served, and changing it."""
+
+from dataclasses import asdict
+from typing import ClassVar
+
+from serve.cluster.status import ModelStatus, ReplicaStatus
+from serve.engines.messages import Card, TextCard
+from serve.frontend.access import Level
+from serve.frontend.call import Origin
+from serve.frontend.rpc.router import Servicer
+from serve.frontend.service import Service
+from serve.frontend.validation import json_object
+from serve.stubs import warmserve_pb2 as pb
+
+
+class Admin(Servicer):
+    descriptor = pb.DESCRIPTOR.services_by_name["Admin"]
+    levels: ClassVar = dict.fromkeys(("Load", "Unload", "Scale"), Level.ADMIN)
+
+    def __init__(self, service: Service, http_port: int) -> None:
+        self._service = service
+        self._http_port = http_port
+
+    async def Status(self, request: pb.StatusRequest, origin: Origin) -> pb.StatusResponse:
+        catalog = self._service.catalog
+        cards = {model.name: model.card for model in catalog.served()}
+        models = [_model(status, cards.get(status.name)) for status in catalog.statuses()]
+        if not origin.is_admin:
+            for model in models:
+                _hide_machines(model)
+        return pb.StatusResponse(models=models, http_port=self._http_port)
+
+    async def Load(self, request: pb.LoadRequest, origin: Origin) -> pb.LoadResponse:
+        options = json_object("options", request.options or "{}")
+        await self._service.load(request.name, request.source, options)
+        return pb.LoadResponse()
+
+    async def Unload(self, request: pb.UnloadRequest, origin: Origin) -> pb.UnloadResponse:
+        await self._service.catalog.unload(request.name)
+        return pb.UnloadResponse()
+
+    async def Scale(self, request: pb.ScaleRequest, origin: Origin) -> pb.ScaleResponse:
+        await self._service.catalog.scale(request.name, request.replicas)
+        return pb.ScaleResponse()
+
+
+def _model(status: ModelStatus, card: Card | None) -> pb.ModelStatus:
+    model = pb.ModelStatus(
+        name=status.name,
+        state=status.state,
+        scheme=status.scheme,
+        kind=status.kind or "",
+        source=status.source,
+        version=status.version,
+        replicas_wanted=status.replicas_wanted,
+        replicas=map(_replica, status.replicas),
+        message=status.message,
+        max_batch=card.max_batch if card else 0,
+    )
+    if isinstance(card, TextCard):
+        model.max_context = card.max_context
+        model.vocab_size = card.vocab_size
+        model.has_chat_template = bool(card.tokenizer.chat_template)
+    return model
+
+
+def _replica(status: ReplicaStatus) -> pb.ReplicaStatus:
+    replica = pb.ReplicaStatus(
+        id=status.id,
+        state=status.state,
+        pid=status.pid,
+        node=status.node,
+        node_id=status.node_id,
+        version=status.version,
+        warmed=status.warmed,
+        buckets=status.buckets,
+        recompiles=[pb.Recompile(**asdict(event)) for event in status.recompiles],
+        message=status.message,
+    )
+    if info := status.info:
+        replica.backend = info.backend
+        replica.backend_reason = info.backend_reason
+        replica.instruction_set = info.instruction_set
+        replica.device = info.device
+        replica.threads = info.threads
+        replica.weight_bytes = info.weight_bytes
+        replica.kv_cache_bytes = info.kv_cache_bytes
+    return replica
+
+
+def _hide_machines(model: pb.ModelStatus) -> None:
+    """Clears addresses, process ids, and the texts that may hold a path."""
+    model.source = model.message = ""
+    for replica in model.replicas:
+        replica.node = replica.node_id = replica.message = replica.backend_reason = ""
+        replica.pid = 0
+        for recompile in replica.recompiles:
+            recompile.guard = ""

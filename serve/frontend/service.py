@@ -1,0 +1,177 @@
+"""The inner service. Every protocol admits its requests here, and here they are accounted for."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from prometheus_client import CollectorRegistry
+
+from serve.engines.messages import Card
+from serve.errors import InvalidArgument, ServeError, Unavailable
+from serve.frontend.admission import Admission
+from serve.frontend.call import Call, Origin, Workshop
+from serve.frontend.catalog import Catalog, ServedModel
+from serve.frontend.validation import InvalidField, brief
+from serve.metrics.requests import ModelSeries, RequestMetrics
+from serve.settings import ModelOptions, ServerSettings
+from serve.tracing import span
+
+MAX_NAME_LENGTH = 256
+# A client cancels at its own deadline, which passes a little before the server's copy of it.
+_DEADLINE_SLACK = 0.05
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(
+        self, catalog: Catalog, settings: ServerSettings, registry: CollectorRegistry
+    ) -> None:
+        self.catalog = catalog
+        self.metrics = RequestMetrics(registry)
+        self.draining = False
+        self._settings = settings
+        self._accounts: dict[str, tuple[Admission, ModelSeries]] = {}
+        self._workshops: WeakKeyDictionary[ServedModel, Workshop] = WeakKeyDictionary()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._open_calls = 0
+        catalog.subscribe(self._workshop)
+        catalog.on_change(self._follow_catalog)
+        self._follow_catalog()
+
+    @property
+    def ready(self) -> bool:
+        return self.catalog.ready and not self.draining
+
+    def model_is_ready(self, name: str) -> bool:
+        return not self.draining and any(
+            status.name == name and status.state == "ready" for status in self.catalog.statuses()
+        )
+
+    def find(self, name: str, kind: type[Card] | None = None) -> ServedModel:
+        """The model that a request names. An empty name is the only one that fits."""
+        _check_name("model", name)
+        return self.catalog.model(name or None, kind)
+
+    @contextmanager
+    def admit(
+        self, name: str, kind: type[Card] | None, origin: Origin, request_id: str = ""
+    ) -> Iterator[Call]:
+        """Admits a request before any work is spent on it, and records how its block ends."""
+        try:
+            if self.draining:
+                raise Unavailable("The server is shutting down. Try again")
+            _check_name("request id", request_id)
+            model = self.find(name, kind)
+        except ServeError as error:
+            self.metrics.count(name if name in self._accounts else "", origin.protocol, error.code)
+            raise
+
+        id = request_id or secrets.token_hex(8)
+        call = Call(id, model, self._workshop(model), *self._account(model.name))
+        code = "OK"
+        self._open_calls += 1
+        self._idle.clear()
+        try:
+            with model.hold(), span(origin.protocol, origin.headers, model=model.name, id=id):
+                call.reserve(requests=1, size=origin.size)
+                yield call
+        except asyncio.CancelledError:
+            late = origin.deadline and time.monotonic() > origin.deadline - _DEADLINE_SLACK
+            code = "DEADLINE_EXCEEDED" if late else "CANCELLED"
+            raise
+        except Exception as error:
+            failure = for_client(error, id)
+            code = failure.code
+            raise failure from None
+        finally:
+            call.release()
+            self._record(call, origin, code)
+            self._open_calls -= 1
+            if not self._open_calls:
+                self._idle.set()
+
+    async def until_idle(self) -> None:
+        await self._idle.wait()
+
+    async def load(self, name: str, source: str, options: dict[str, Any]) -> None:
+        """Loads a model for a client, who may name neither code nor a file to read."""
+        _check_name("name", name)
+        for key in options:
+            if key not in ModelOptions.model_fields:
+                raise InvalidArgument(
+                    f"{brief(key)} cannot be set by a request. A factory belongs in the config "
+                    f"file, and a request can set: {', '.join(ModelOptions.model_fields)}"
+                )
+        template = json.dumps(options.get("chat_template"))
+        if template != "null" and "{{" not in template and "{%" not in template:
+            raise InvalidField("chat_template", "a request gives the template itself, not a file")
+        await self.catalog.load(name, source, options)
+
+    def _account(self, name: str) -> tuple[Admission, ModelSeries]:
+        if name not in self._accounts:
+            series = self.metrics.of(name)
+            self._accounts[name] = Admission(name, self._settings.max_queue_bytes, series), series
+        return self._accounts[name]
+
+    def _workshop(self, model: ServedModel) -> Workshop:
+        if model not in self._workshops:
+            self._workshops[model] = Workshop(model)
+            self._set_limit(model, replicas=1)
+        return self._workshops[model]
+
+    def _follow_catalog(self) -> None:
+        served = {model.name: model for model in self.catalog.served()}
+        for status in self.catalog.statuses():
+            self._account(status.name)
+            if model := served.get(status.name):
+                self._workshop(model)
+                self._set_limit(model, max(status.replicas_ready, 1))
+
+    def _set_limit(self, model: ServedModel, replicas: int) -> None:
+        admission, _ = self._account(model.name)
+        admission.max_requests = model.settings.max_queue + replicas * model.card.max_batch
+
+    def _record(self, call: Call, origin: Origin, code: str) -> None:
+        seconds, timing = time.monotonic() - call.started, call.timing
+        self.metrics.count(call.model.name, origin.protocol, code)
+        if code == "OK":
+            call.series.latency.observe(seconds)
+        # A long text is not a slow one: what counts there is the wait for any one token.
+        waited = seconds if timing.longest_wait is None else timing.longest_wait
+        if waited < self._settings.slow_request:
+            return
+        staged = timing.decode + timing.queue + timing.transport + timing.compute
+        log.warning(
+            "Slow request: model=%s code=%s total=%.3fs decode=%.3fs queue=%.3fs transport=%.3fs "
+            "compute=%.3fs other=%.3fs longest_wait=%.3fs batch_size=%d replica=%s",
+            *(call.model.name, code, seconds),
+            *(timing.decode, timing.queue, timing.transport, timing.compute),
+            *(max(seconds - staged, 0), waited, timing.batch_size, timing.replica or "none"),
+            extra={"request_id": call.id},
+        )
+
+
+def for_client(error: BaseException, request_id: str = "") -> ServeError:
+    """What to tell a client about an error. A bug is logged, and its details stay in the log."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, ServeError):
+        return error
+    request_id = request_id or secrets.token_hex(8)
+    log.error("A request failed", exc_info=error, extra={"request_id": request_id})
+    return ServeError(f"Internal error. The server's log has it under the id {request_id}")
+
+
+def _check_name(field: str, name: str) -> None:
+    if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+        raise InvalidField(
+            field, f"{brief(name)} must be at most {MAX_NAME_LENGTH} printable characters"
+        )

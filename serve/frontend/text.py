@@ -1,0 +1,176 @@
+"""The frontend's half of generation: a prompt into tokens, and tokens into text."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from quant.tokenizer import Detokenizer, Tokenizer
+from serve.engines.messages import FinishReason, Logprob, TextCard, TextRequest, TextUpdate
+from serve.frontend.call import Call
+from serve.frontend.sampling import SamplingParameters
+from serve.frontend.stops import StopScanner
+from serve.frontend.validation import InvalidField, blaming, brief
+
+MAX_MESSAGES = 10_000
+_LOGPROB_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[dict[str, str]]
+    template_arguments: dict[str, Any]
+
+
+Prompt = str | Chat | Sequence[int]
+
+
+async def tokenize(call: Call, field: str, prompt: Prompt) -> list[int]:
+    """Token ids that the model can take. Errors call the prompt `field`."""
+    card, tokenizer = text_card(call), await call.tokenizer()
+    if isinstance(prompt, str | Chat):
+        tokens: Sequence[int] = await call.decode(lambda: _encode(field, prompt, tokenizer, card))
+    else:
+        tokens = prompt
+    if not tokens:
+        raise InvalidField(field, "is empty")
+    if len(tokens) >= card.max_context:
+        raise InvalidField(
+            field,
+            f"has {len(tokens)} tokens, and the context of {card.max_context} must hold them "
+            "and at least one more",
+        )
+    for extreme in min(tokens), max(tokens):
+        if not 0 <= extreme < card.vocab_size:
+            raise InvalidField(
+                field, f"has the token id {brief(extreme)}, outside 0 to {card.vocab_size - 1}"
+            )
+    return list(tokens)
+
+
+def text_card(call: Call) -> TextCard:
+    assert isinstance(call.model.card, TextCard)
+    return call.model.card
+
+
+def _encode(field: str, prompt: str | Chat, tokenizer: Tokenizer, card: TextCard) -> list[int]:
+    with blaming(field):
+        if isinstance(prompt, Chat):
+            text = tokenizer.render_chat(prompt.messages, **prompt.template_arguments)
+        else:
+            text = prompt
+        # Tokenizing is slow, so what cannot possibly fit is refused by its length.
+        if (at_least := len(text) // tokenizer.longest_token) >= card.max_context:
+            raise InvalidField(
+                field,
+                f"has {len(text)} characters, which are at least {at_least} tokens, and the "
+                f"context is {card.max_context}",
+            )
+        # A chat template writes BOS itself.
+        return tokenizer.encode(text, isinstance(prompt, str)) if text else []
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in a text. The last one has a finish reason."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob] | None
+    finish_reason: FinishReason | None
+
+
+class Generation:
+    """One text. Making it validates the request, and nothing runs until it is read."""
+
+    def __init__(self, call: Call, prompt: list[int], parameters: SamplingParameters) -> None:
+        self.prompt = prompt
+        self.generated_tokens = 0
+        self.cached_tokens = 0
+        self._call = call
+        self._stops = StopScanner(parameters.stop)
+        if parameters.prompt_logprobs is not None:  # They weigh far more than the request did.
+            call.reserve(size=len(prompt) * (parameters.prompt_logprobs + 1) * _LOGPROB_BYTES)
+        # Clients choose request ids, and two may choose the same.
+        self._request = TextRequest(
+            uuid.uuid4().hex, prompt, parameters.resolve(len(prompt), text_card(call))
+        )
+
+    async def deltas(self) -> AsyncGenerator[Delta]:
+        """The text as it grows. Closing this cancels it, and so does a stop string."""
+        call, timing = self._call, self._call.timing
+        detokenizer = Detokenizer(await call.tokenizer())
+        updates = call.model.generate(self._request, timing.decode, on_replica=self._note_replica)
+        previous = call.started
+        waiting_since: float | None = call.started
+        try:
+            async with aclosing(updates):
+                async for update in updates:
+                    now = time.monotonic()
+                    self._note_wait(now, waiting_since)
+                    delta = self._read(update, detokenizer)
+                    self._measure(update, len(delta.tokens), now - previous)
+                    previous, waiting_since = now, None
+                    if delta.finish_reason:
+                        break
+                    yield delta
+                    # Time spent on a slow reader is not time spent waiting for the model.
+                    waiting_since = time.monotonic()
+        finally:
+            self._note_wait(time.monotonic(), waiting_since)
+        yield delta
+
+    async def whole(self) -> Delta:
+        """All the deltas in one."""
+        whole, pieces = Delta("", [], [], None, None), []
+        async with aclosing(self.deltas()) as deltas:
+            async for delta in deltas:
+                pieces.append(delta.text)
+                whole.tokens += delta.tokens
+                whole.logprobs += delta.logprobs
+                whole.finish_reason = delta.finish_reason
+                if delta.prompt_logprobs is not None:
+                    whole.prompt_logprobs = delta.prompt_logprobs
+        whole.text = "".join(pieces)
+        return whole
+
+    def _read(self, update: TextUpdate, detokenizer: Detokenizer) -> Delta:
+        """Goes token by token, so that the text is the same however updates were merged."""
+        stops, tokens, finish_reason = self._stops, update.tokens, update.finish_reason
+        text = ""
+        # An end token counts, but is no part of the text.
+        for count, token in enumerate(tokens[:-1] if finish_reason == "stop" else tokens, 1):
+            text += stops.add(detokenizer.add(token))
+            if stops.stopped:
+                logprobs = update.logprobs[:count]
+                return Delta(text, tokens[:count], logprobs, update.prompt_logprobs, "stop")
+        if finish_reason:
+            text += stops.add(detokenizer.finish()) + stops.finish()
+            finish_reason = "stop" if stops.stopped else finish_reason
+        return Delta(text, tokens, update.logprobs, update.prompt_logprobs, finish_reason)
+
+    def _measure(self, update: TextUpdate, tokens: int, seconds: float) -> None:
+        series, timing = self._call.series, self._call.timing
+        if self.generated_tokens:
+            for _ in range(tokens):
+                series.inter_token.observe(seconds / tokens)
+        elif tokens:
+            series.first_token.observe(seconds)
+            series.prompt_tokens.inc(len(self.prompt))
+            self.cached_tokens = update.cached_tokens
+        series.generated_tokens.inc(tokens)
+        self.generated_tokens += tokens
+        timing.queue = update.queue_seconds
+        timing.compute = update.compute_seconds
+        timing.batch_size = update.batch_size
+
+    def _note_wait(self, now: float, since: float | None) -> None:
+        if since is not None:
+            timing = self._call.timing
+            timing.longest_wait = max(timing.longest_wait or 0.0, now - since)
+
+    def _note_replica(self, replica: str) -> None:
+        self._call.timing.replica = replica

@@ -1,0 +1,84 @@
+"""What clients see of one frontend: outcomes, latencies, tokens and the room in its queues."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+Protocol = Literal["grpc", "oip", "openai"]
+
+_CODES = (
+    "OK",
+    "CANCELLED",
+    "DEADLINE_EXCEEDED",
+    "FAILED_PRECONDITION",
+    "INTERNAL",
+    "INVALID_ARGUMENT",
+    "RESOURCE_EXHAUSTED",
+    "UNAVAILABLE",
+)
+_CODES_WITHOUT_MODEL = (*_CODES, "NOT_FOUND", "PERMISSION_DENIED", "UNAUTHENTICATED")
+_SECONDS = (
+    *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
+    *(1, 1.5, 2.5, 5, 10, 20, 40, 80, 160),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSeries:
+    """One model's series, looked up once so that a token costs no search by label."""
+
+    latency: Histogram
+    first_token: Histogram
+    inter_token: Histogram
+    prompt_tokens: Counter
+    generated_tokens: Counter
+    admitted_requests: Gauge
+    admitted_requests_limit: Gauge
+    admitted_bytes: Gauge
+    admitted_bytes_limit: Gauge
+
+
+class RequestMetrics:
+    """`model` is a loaded model's name or else empty, so clients cannot create series."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(
+                f"warmserve_{name}_seconds", meaning, ["model"], registry=registry, buckets=_SECONDS
+            )
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"warmserve_{name}", meaning, ["model", *labels], registry=registry)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"warmserve_{name}", meaning, ["model"], registry=registry)
+
+        self._requests = counter("requests", "Finished requests.", "protocol", "code")
+        self._families = ModelSeries(
+            seconds("request", "From arrival to the end of a successful request."),
+            seconds("time_to_first_token", "From a request's arrival to its first token."),
+            seconds("inter_token", "From one token of a text to the next."),
+            counter("prompt_tokens", "Prompt tokens of the texts that have started."),
+            counter("generated_tokens", "Generated tokens that were passed on to clients."),
+            gauge("admitted_requests", "Requests that wait or run."),
+            gauge("admitted_requests_limit", "How many may, before the rest are refused."),
+            gauge("admitted_bytes", "Bytes that waiting and running requests hold."),
+            gauge("admitted_bytes_limit", "How many they may, before the rest are refused."),
+        )
+        self._zero("", _CODES_WITHOUT_MODEL)
+
+    def of(self, model: str) -> ModelSeries:
+        """Creates the model's series at zero: `increase()` misses one that is born at 1."""
+        self._zero(model, _CODES)
+        return ModelSeries(
+            *(getattr(self._families, name).labels(model) for name in ModelSeries.__slots__)
+        )
+
+    def count(self, model: str, protocol: Protocol, code: str) -> None:
+        self._requests.labels(model, protocol, code).inc()
+
+    def _zero(self, model: str, codes: tuple[str, ...]) -> None:
+        for protocol in get_args(Protocol):
+            for code in codes:
+                self._requests.labels(model, protocol, code)
