@@ -20,9 +20,20 @@ from loadtest.output.terminal import live_progress, plain_console, print_results
 from loadtest.results import Results
 from loadtest.settings import Inputs, Loads, Outputs, RunSettings, Servers
 from loadtest.thresholds import Thresholds
+from serve.config import flag_name
 
 _STDOUT = Path("-")
 _VARIABLES = {"target": "WARMSERVE_SERVER", "api_key": "WARMSERVE_API_KEY"}
+_METAVARS = {
+    "URL": ("target", "metrics"),
+    "TEXT": ("model", "api_key", "shape"),
+    "WxH": ("image_size",),
+    "N,N": ("concurrency", "rate"),
+    "TIME": (
+        *("duration", "warmup", "timeout"),
+        *("max_p50", "max_p95", "max_p99", "max_first_token", "max_between_tokens"),
+    ),
+}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -107,12 +118,21 @@ def _parameters() -> Iterator[inspect.Parameter]:
                 kind = bool
             option = typer.Option(
                 None,
+                *([flag_name(key)] if field.annotation is bool else []),  # No --no-FLAG.
                 help=field.description,
+                metavar=_metavar(key, field.annotation),
                 envvar=_VARIABLES.get(key),
                 rich_help_panel=group.__name__,
                 show_default=False,
             )
             yield parameter(key, kind, option)
+
+
+def _metavar(key: str, annotation: Any) -> str | None:
+    if annotation in (bool, bool | None):
+        return None
+    named = (metavar for metavar, keys in _METAVARS.items() if key in keys)
+    return next(named, "PATH" if annotation == Path | None else "N")
 
 
 _signature = inspect.Signature(list(_parameters()))

@@ -20,6 +20,7 @@ from loadtest.targets import Credentials
 from loadtest.thresholds import Thresholds
 from loadtest.units import parse_seconds
 from loadtest.workloads import Lengths
+from serve.config import flag_name
 
 _WEEK = 7 * 86400
 _MAX_ELEMENTS = 1 << 28
@@ -161,14 +162,14 @@ class RunSettings(Outputs, Thresholds, Loads, Inputs, Servers):
             ("separately", "metrics"),
         ):
             if getattr(self, one) and other in given:
-                raise ValueError(f"{_flag(one)} and {_flag(other)} cannot be used together")
+                raise ValueError(f"{flag_name(one)} and {flag_name(other)} cannot be used together")
         for one, other in (
             ("time_scale", "trace"),
             ("length_scale", "trace"),
             ("tls_key", "tls_cert"),
         ):
             if one in given and not getattr(self, other):
-                raise ValueError(f"{_flag(one)} needs {_flag(other)}")
+                raise ValueError(f"{flag_name(one)} needs {flag_name(other)}")
         if len(self.api_key) not in (0, 1, len(self.target)):
             raise ValueError("give one --api-key, or one for each --target")
         if self.sweep and not self.has_objective(text=True):
@@ -178,7 +179,3 @@ class RunSettings(Outputs, Thresholds, Loads, Inputs, Servers):
         if self.plot and self.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise ValueError("the name of the --plot must end in .png, .svg or .pdf")
         return self
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

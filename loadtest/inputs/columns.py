@@ -13,7 +13,8 @@ import dateutil.parser
 
 T = TypeVar("T")
 
-_COUNT = re.compile(r"(\d{1,9}|[1-9]\d{0,2}(?:[,.' ]\d{3}){1,2})(?:[.,]0+)?")
+_COUNT = re.compile(r"([1-9]\d{0,2}(?:[,.' ]\d{3}){1,2}|\d{1,9})(?:[.,]0+)?")
+_EXPONENT = re.compile(r"\d(\.\d+)?[eE]\+?0?\d")
 _NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,' ]*(?:[eE][+-]?\d{1,2})?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _SHORT_DATE = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d{2})\b(.*)")
@@ -36,13 +37,16 @@ class CellError(Exception):
 
 def read_counts(cells: Sequence[Cell]) -> list[int]:
     """Whole numbers, with or without thousands separators."""
-    if all(re.fullmatch(r"[1-9]\d{0,2}[.,]000", cell.text) for cell in cells):
+    if all(cell.text.endswith((".000", ",000")) for cell in cells):
         raise CellError(cells[0], "may be in ones or in thousands. Write it without a separator.")
     counts = []
     for cell in cells:
-        if not (match := _COUNT.fullmatch(cell.text)):
+        if match := _COUNT.fullmatch(cell.text):
+            counts.append(int(re.sub(r"\D", "", match[1])))
+        elif _EXPONENT.fullmatch(cell.text) and float(cell.text).is_integer():
+            counts.append(int(float(cell.text)))
+        else:
             raise CellError(cell, "is not a count of tokens.")
-        counts.append(int(re.sub(r"\D", "", match[1])))
     return counts
 
 

@@ -78,7 +78,7 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
-            if "".join(row).strip(" \t-=_:") and not row[0].startswith("# "):
+            if "".join(row).strip(" \t-=_:") and not row[0].startswith(("# ", "```")):
                 yield reader.line_num, [cell.strip() for cell in row]
     except csv.Error as error:
         raise LineError(path, reader.line_num, f"this is not CSV ({error}).") from None

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from loadtest.output.tables import printable
+from loadtest.output.tables import heading
 from loadtest.results import Series, Stage
 
 _BLUE, _ORANGE, _RED, _PURPLE, _GREY = "#2563eb", "#d97706", "#dc2626", "#9333ea", "#6b7280"
@@ -34,30 +34,32 @@ _STYLE: dict[Any, Any] = {
 def save_plot(all_series: Sequence[Series], path: Path) -> None:
     """A row of two plots for each series, in the format that the file's name asks for."""
     with matplotlib.rc_context(_STYLE):
-        _figure(all_series).savefig(path, dpi=130)
+        _figure(all_series, titled=True).savefig(path, dpi=130)
 
 
 def inline_svg(series: Series) -> str:
     file = io.StringIO()
     with matplotlib.rc_context(_STYLE):
         unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        _figure([series]).savefig(file, format="svg", dpi=160, metadata=unsigned)
+        _figure([series], titled=False).savefig(file, format="svg", dpi=160, metadata=unsigned)
     svg = file.getvalue()
     return svg[svg.index("<svg") :]
 
 
-def _figure(all_series: Sequence[Series]) -> Figure:
+def _figure(all_series: Sequence[Series], *, titled: bool) -> Figure:
     figure = Figure(figsize=(10.5, 3.9 * len(all_series)), layout="constrained")
-    rows = figure.subplots(len(all_series), 2, squeeze=False, width_ratios=(2, 3))
-    for series, (left, right) in zip(all_series, rows, strict=True):
+    rows = figure.subfigures(len(all_series), squeeze=False)[:, 0]
+    for series, row in zip(all_series, rows, strict=True):
+        if titled:
+            row.suptitle(heading(series), fontweight="bold")
+        left, right = row.subplots(1, 2, width_ratios=(2, 3))
         _against_throughput(left, series)
         _over_time(right, series)
     return figure
 
 
 def _against_throughput(axes: Axes, series: Series) -> None:
-    name = printable(series.model)[-28:]
-    axes.set(title=f"{name}: latency against throughput", xlabel="answers a second")
+    axes.set(title="Latency against throughput", xlabel="answers a second")
     stages = [stage for stage in series.stages if stage.summary.latency]
     closed = sorted((s for s in stages if not s.load.rate), key=lambda s: s.load.concurrency or 0)
     opened = sorted((s for s in stages if s.load.rate), key=lambda s: s.load.rate or 0)
@@ -67,7 +69,7 @@ def _against_throughput(axes: Axes, series: Series) -> None:
                 xs, ys = zip(*(_point(stage, percentile) for stage in group), strict=True)
                 axes.plot(xs, ys, marker, color=color, markersize=4, label=percentile)
     # The rates of a sweep crowd together, so only its answer is named.
-    for stage in [series.best] if series.best else stages:
+    for stage in [*closed, series.best] if series.best else stages:
         axes.annotate(
             str(stage.load),
             _point(stage, "p99"),

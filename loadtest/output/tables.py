@@ -1,6 +1,7 @@
 """The words and figures that the terminal and the report both show, as plain text."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ def tables(series: Series) -> Iterator[Table]:
         header = ["First p50", "p95", "p99", "Between p50", "p95", "p99"]
         yield table("Time to first token, and between tokens", header, _token_times)
     if any(stage.activity for stage in series.stages):
-        header = ["Mean batch", "Batch sizes", "Recompiles", "oneDNN misses"]
+        header = ["Mean batch", "Commonest sizes", "Recompiles", "oneDNN misses"]
         yield table("Server", header, _activity)
 
 
@@ -105,10 +106,10 @@ def _activity(stage: Stage) -> list[str]:
     if not (activity := stage.activity):
         return [_UNKNOWN] * 4
     total = sum(activity.batch_sizes.values())
-    shares = {size: count / total for size, count in activity.batch_sizes.items()}
+    commonest = Counter(activity.batch_sizes).most_common(2)
     return [
         f"{activity.mean_batch_size:.1f}" if activity.mean_batch_size else _UNKNOWN,
-        ", ".join(f"{size}: {share:.0%}" for size, share in shares.items() if share >= 0.005),
+        ", ".join(f"{size} ({count / total:.0%})" for size, count in commonest),
         str(activity.count("recompile")),
         str(activity.count("miss")),
     ]

@@ -69,8 +69,11 @@ class OpenInferenceTarget(Target):
         return Model(name, _kind(inputs), contexts.get(name) or None, inputs, outputs)
 
     def sender(self, model: Model) -> Send:
-        send = {"vision": self._picture, "text": self._text, "tensor": self._tensors}[model.kind]
-        return functools.partial(send, model)
+        if model.kind == "text":
+            return functools.partial(self._text, model)
+        if model.kind == "vision":
+            return functools.partial(self._picture, model)
+        return functools.partial(self._tensors, model)
 
     async def metrics_url(self) -> str | None:
         port = (await self._status()).http_port

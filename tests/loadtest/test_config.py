@@ -19,13 +19,18 @@ def test_a_file_is_read_as_windows_saves_it_and_flags_win(tmp_path):
     assert settings.model == ("1.10",)
 
 
+def test_paths_in_a_file_start_from_its_folder(tmp_path):
+    settings = load(tmp_path, "images: photos\njson: '-'")
+    assert (settings.images, str(settings.json_file)) == (tmp_path / "photos", "-")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("rate: 1\nconcurency: 4", "line 2: unknown key 'concurency'. Did you mean 'concurrency'"),
-        ("rate: 1\nRATE: 2", "line 2: rate was set on line 1"),
-        ("rate: [1\nchat: no", "line 2: this is not YAML"),
-        ("rate:", "line 1: rate has no value"),
+        ("rate: 1\nconcurency: 4", "line 2: unknown .*'concurency'. Did you mean concurrency"),
+        ("rate: 1\nRATE: 2", "line 2: rate is given twice"),
+        ("rate: [1\nchat: no", "line 2: this is not valid YAML"),
+        ("rate: []\nmax_p50: {a: 1}", "line 2: max_p50"),
         ("\nmax_p99: 500", "line 2: max_p99 '500': give its unit, as in 500ms or 500s"),
         ("max_errors: 0.01", "a count such as 0, or a share such as 0.5%"),
         ("rate: .inf", "line 1: rate"),

@@ -183,7 +183,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(tmp_path):
         link.startswith(("#", "data:")) for link in re.findall(r'(?:href|src)="(.*?)"', page, re.S)
     )
     drawn = html.unescape(" ".join(re.findall(r"<text[^>]*>(.*?)</text>", page)))
-    for text in (f"{name}: latency against throughput", "over time", "recompile", "oneDNN miss"):
+    for text in ("against throughput", "over time", "recompile", "oneDNN miss"):
         assert text in drawn
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 

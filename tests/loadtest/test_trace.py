@@ -57,6 +57,10 @@ def test_each_form_gives_the_same_rows(tmp_path, form):
     assert read(tmp_path, FORMS[form]) == ROWS
 
 
+def test_round_thousands_are_not_taken_for_a_fraction(tmp_path):
+    assert read(tmp_path, SEMICOLONS.replace("1396", "2.000"))[1].prompt_tokens == 2000
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -68,6 +72,7 @@ def test_each_form_gives_the_same_rows(tmp_path, form):
         (CLEAN.replace("1396", "13.96"), "line 3: '13.96' is not a count"),
         (CLEAN.replace("1396", "1,396"), "line 3: it has 4 cells"),
         (CLEAN.replace("1396", ""), "line 3: it has no prompt_tokens"),
+        ("time,input_len,output_len\n0,2.000,1", "line 2: .* in ones or in thousands"),
         (CLEAN + "Total,1861,154", "line 5: 'Total' is not a time"),
         (with_times("1/2/2024 9:00", "1/2/2024 9:30", "2/2/2024 9:00"), "line 4: .* month first"),
         (with_times("15:46.7", "15:47.5", "16:47.3"), "line 2: .* lost its hour"),
