@@ -30,11 +30,14 @@ def load_settings(config: Path | None, flags: Mapping[str, Any]) -> RunSettings:
     if not first["loc"]:
         raise LoadTestError(f"{cause}.")
     key = str(first["loc"][0])
-    shown = "" if key == "api_key" else f" {first['input']!r}"
+    shown = "" if key == "key" else f" {first['input']!r}"
     raise LoadTestError(f"{given[key].origin}{shown}: {cause}.")
 
 
 def _read(file: ConfigFile) -> dict[str, Given]:
+    for name, node in file.section(file.root, None).items():
+        if node.tag.endswith(":null"):  # An empty threshold must not pass for no threshold.
+            raise LoadTestError(f"{file.where(node)}: {name} has no value.")
     given = {}
     for key, node in file.section(file.root, _FIELDS).items():
         value = file.value(node)

@@ -12,8 +12,8 @@ from loadtest.targets import Credentials, Target, round_robin
 
 _REMEDIES = {
     "UNAVAILABLE": "Start a server with `warmserve run MODEL`, or check --target and its TLS.",
-    "UNAUTHENTICATED": "Give its key with --api-key.",
-    "HTTP 401": "Give its key with --api-key.",
+    "UNAUTHENTICATED": "Give its key with --key.",
+    "HTTP 401": "Give its key with --key.",
     "UNIMPLEMENTED": "Name the model with --model.",
 }
 

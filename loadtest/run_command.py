@@ -23,10 +23,15 @@ from loadtest.thresholds import Thresholds
 from serve.config import flag_name
 
 _STDOUT = Path("-")
-_VARIABLES = {"target": "WARMSERVE_SERVER", "api_key": "WARMSERVE_API_KEY"}
+_VARIABLES = {  # Those that the `warmserve` commands read.
+    "target": "WARMSERVE_SERVER",
+    **{
+        key: f"WARMSERVE_{key.upper()}" for key in ("key", "tls", "ca", "client_cert", "client_key")
+    },
+}
 _METAVARS = {
     "URL": ("target", "metrics"),
-    "TEXT": ("model", "api_key", "shape"),
+    "TEXT": ("model", "key", "shape"),
     "WxH": ("image_size",),
     "N,N": ("concurrency", "rate"),
     "TIME": (

@@ -36,7 +36,7 @@ async def run(settings: RunSettings, progress: Progress | None = None) -> Result
         async with contextlib.AsyncExitStack() as stack:
             targets = [
                 await stack.enter_async_context(open_target(url, settings.credentials(index)))
-                for index, url in enumerate(settings.target)
+                for index, url in enumerate(settings.urls)
             ]
             for job in await plan(targets, settings, sources):
                 async with ServerWatch(job.metrics, job.model.name) as watch:

@@ -83,20 +83,26 @@ class Servers(BaseModel):
     model: Annotated[tuple[str, ...], _Several] = Field(
         (), description="Default: each ready model that fits the workload."
     )
-    api_key: Annotated[tuple[Key, ...], _Several] = Field(
+    key: Annotated[tuple[Key, ...], _Several] = Field(
         (), description="A bearer key, or one for each target."
     )
-    tls_ca: Path | None = Field(None, description="The authority that signed the servers.")
-    tls_cert: Path | None = Field(None, description="A client certificate, for mutual TLS.")
-    tls_key: Path | None = Field(None, description="Its private key.")
+    tls: bool = Field(False, description="Use TLS for HOST:PORT, as --ca and --client-cert do.")
+    ca: Path | None = Field(None, description="The authority that signed the servers.")
+    client_cert: Path | None = Field(None, description="A client certificate, for mutual TLS.")
+    client_key: Path | None = Field(None, description="Its private key.")
     metrics: Annotated[tuple[str, ...], _Several] = Field(
         (), description="URLs of /metrics. Default: where the targets say that it is."
     )
 
+    @property
+    def urls(self) -> list[str]:
+        scheme = "grpcs" if self.tls or self.ca or self.client_cert else "grpc"
+        return [target if "://" in target else f"{scheme}://{target}" for target in self.target]
+
     def credentials(self, index: int) -> Credentials:
         """Those of the target at `index`."""
-        key = self.api_key[index % len(self.api_key)].get_secret_value() if self.api_key else None
-        return Credentials(key, self.tls_ca, self.tls_cert, self.tls_key)
+        key = self.key[index % len(self.key)].get_secret_value() if self.key else None
+        return Credentials(key, self.ca, self.client_cert, self.client_key)
 
 
 class Inputs(BaseModel):
@@ -166,12 +172,12 @@ class RunSettings(Outputs, Thresholds, Loads, Inputs, Servers):
         for one, other in (
             ("time_scale", "trace"),
             ("length_scale", "trace"),
-            ("tls_key", "tls_cert"),
+            ("client_key", "client_cert"),
         ):
             if one in given and not getattr(self, other):
                 raise ValueError(f"{flag_name(one)} needs {flag_name(other)}")
-        if len(self.api_key) not in (0, 1, len(self.target)):
-            raise ValueError("give one --api-key, or one for each --target")
+        if len(self.key) not in (0, 1, len(self.target)):
+            raise ValueError("give one --key, or one for each --target")
         if self.sweep and not self.has_objective(text=True):
             raise ValueError("--sweep needs a latency objective, such as --max-p99 500ms")
         if self.sweep and len(self.rate) > 1:

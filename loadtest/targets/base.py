@@ -33,7 +33,7 @@ class Address:
         except ValueError as error:
             raise LoadTestError(f"Cannot read the address {text!r}: {error}.") from None
         if url.username or url.password:
-            raise LoadTestError("An address cannot hold credentials. Use --api-key.")
+            raise LoadTestError("An address cannot hold credentials. Use --key.")
         if url.scheme not in _SCHEMES or not url.hostname:
             schemes = ", ".join(f"{scheme}://" for scheme in _SCHEMES)
             raise LoadTestError(f"{text!r} is not HOST:PORT, nor a URL with one of {schemes}.")

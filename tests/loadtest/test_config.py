@@ -33,12 +33,13 @@ def test_paths_in_a_file_start_from_its_folder(tmp_path):
         ("rate: []\nmax_p50: {a: 1}", "line 2: max_p50"),
         ("\nmax_p99: 500", "line 2: max_p99 '500': give its unit, as in 500ms or 500s"),
         ("max_errors: 0.01", "a count such as 0, or a share such as 0.5%"),
+        ("max_errors:\nrate: 1", "line 1: max_errors has no value"),
         ("rate: .inf", "line 1: rate"),
         ("output_tokens: 9-3", "line 1: output_tokens '9-3': write a length"),
         ("sweep: true", "--sweep needs a latency objective"),
         ("time_scale: 2", "--time-scale needs --trace"),
         ("trace: a\nprompts: b", "--trace and --prompts cannot be used together"),
-        ("api_key: [a, b]", "one for each --target"),
+        ("key: [a, b]", "one for each --target"),
     ],
 )
 def test_a_bad_setting_says_where_and_why(tmp_path, text, message):
@@ -46,6 +47,11 @@ def test_a_bad_setting_says_where_and_why(tmp_path, text, message):
         load(tmp_path, text)
 
 
+def test_tls_files_turn_tls_on_for_a_bare_address():
+    settings = load_settings(None, {"target": ["a:1,http://b"], "ca": "ca.pem"})
+    assert settings.urls == ["grpcs://a:1", "http://b"]
+
+
 def test_a_bad_key_is_not_shown():
-    with pytest.raises(LoadTestError, match=r"^--api-key: a key is printable ASCII with no spaces"):
-        load_settings(None, {"api_key": ["top secret"]})
+    with pytest.raises(LoadTestError, match=r"^--key: a key is printable ASCII with no spaces"):
+        load_settings(None, {"key": ["top secret"]})

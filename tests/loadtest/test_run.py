@@ -221,12 +221,12 @@ def test_mutual_tls_and_a_key(tmp_path):
     authority.issue_cert("client").private_key_and_cert_chain_pem.write_to_path(client)
 
     with Stub(key="sesame").running(context) as stub:
-        (stage,) = short(stub, tls_ca=ca, tls_cert=client, api_key="sesame").series[0].stages
+        (stage,) = short(stub, ca=ca, client_cert=client, key="sesame").series[0].stages
         assert (stage.summary.failed, len(stub.served)) == (0, 10) and stage.activity
-        with pytest.raises(LoadTestError, match=r"HTTP 401.*--api-key"):
-            short(stub, tls_ca=ca, tls_cert=client)
+        with pytest.raises(LoadTestError, match=r"HTTP 401.*--key"):
+            short(stub, ca=ca, client_cert=client)
         with pytest.raises(LoadTestError, match="certificate verify failed"):
-            short(stub, tls_cert=client, api_key="sesame")
+            short(stub, client_cert=client, key="sesame")
 
 
 @pytest.mark.parametrize("scheme", ["", "oip://", "http://"])
