@@ -1,0 +1,115 @@
+"""The operators that models are made of. `reference` defines their right answers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quant.layers import Layer
+
+BLOCK_SIZE = 16  # Tokens in a block of the KV cache.
+
+
+class Linear(nn.Module, ABC):
+    """A `Layer`, packed for one back end.
+
+    Modules whose Python attributes and tensor shapes are equal share compiled graphs, so whatever
+    else differs between two layers must be held in buffers.
+    """
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+
+    @abstractmethod
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[..., in_features] -> [..., out_features]"""
+
+    @abstractmethod
+    def lookup(self, ids: Tensor) -> Tensor:
+        """Rows of a table's weight: int32 [tokens] -> [tokens, in_features]."""
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers())
+
+
+class Step(NamedTuple):
+    """Where the tokens of one decoder step belong. All int32, and of fixed size for a bucket.
+
+    Sequence `s` has the tokens from `starts[s]` to `starts[s + 1]`, at rising positions. Unused
+    sequences are empty. Tokens from `starts[-1]` on are padding: they write nothing to the cache.
+    """
+
+    positions: Tensor  # [tokens]
+    starts: Tensor  # [max_sequences + 1]
+    block_tables: Tensor  # [max_sequences, blocks of the longest context]
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int  # Tokens that a query sees, itself included; 0 is all.
+    scale: float
+    eps: float  # Of the query and key norms.
+
+
+class PagedAttention(nn.Module, ABC):
+    """One layer's causal attention, with its KV cache.
+
+    It normalizes queries and keys (`qk_norm` [2, head_dim]), turns them by their positions (`rope`
+    [positions, 2, head_dim / 2], cosines and sines), stores keys and values, and attends.
+    Slots that a sequence has not written may hold anything, NaN included.
+
+    Its operator does not declare that it writes the cache. Nothing else in a graph touches that
+    cache, and a declared mutation would have the compiler copy it or spend seconds proving that it
+    need not.
+    """
+
+    cache: Tensor
+    qk_norm: Tensor | None
+
+    def __init__(self, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None) -> None:
+        super().__init__()
+        self.shape = shape
+        self.register_buffer("cache", cache)
+        self.register_buffer("qk_norm", qk_norm)
+
+    @abstractmethod
+    def forward(self, qkv: Tensor, step: Step, rope: Tensor | None) -> Tensor:
+        """[tokens, (heads + 2 * kv_heads) * head_dim] -> [tokens, heads * head_dim]"""
+
+
+class Backend(ABC):
+    """Its methods that take tensors are traced into graphs."""
+
+    name: str
+    instruction_set: str
+    # Activations are rounded to within this, by one scale for each token.
+    activation_limit = 127
+    device = torch.device("cpu")
+    dtype = torch.float32  # Of the values between operators.
+
+    @abstractmethod
+    def linear(self, layer: Layer) -> Linear: ...
+
+    @abstractmethod
+    def paged_attention(
+        self, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None
+    ) -> PagedAttention: ...
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
+        """Unmasked attention of the first `queries` tokens of each image:
+        [images, tokens, 3 * width] -> [images, queries, width]."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    def compile_arguments(self) -> dict[str, Any]:
+        """`backend` and Inductor's `options`, for torch.compile."""
+        return {"backend": "inductor", "options": {}}

@@ -1,0 +1,79 @@
+"""Checks a back end against `reference`, on the values at which integer kernels go wrong."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Step
+from quant.backends.reference import ReferenceBackend
+from quant.errors import BackendError
+from quant.layers import INT4_GROUP, INT8_LIMIT, Int4Codes, Layer, QuantizedWeight
+from quant.options import Scheme
+from quant.rotation import mix
+
+_ROWS, _DEPTH = 70, 256  # Rows fill no whole number of any back end's tiles.
+
+
+@torch.inference_mode()
+def check(backend: Backend, scheme: Scheme) -> None:
+    """Raises BackendError if an operator that `scheme` needs gives a wrong answer."""
+    reference = ReferenceBackend(backend.activation_limit)
+    tolerance = max(1e-3, 2 * torch.finfo(backend.dtype).eps)
+    for (what, expected), (_, actual) in zip(
+        _answers(reference, scheme), _answers(backend, scheme), strict=True
+    ):
+        error = float((actual.float().cpu() - expected).abs().max() / expected.abs().max())
+        if not error <= tolerance:
+            raise BackendError(
+                f"The {backend.name} back end is wrong here: its {what} is off by {error:.1%} on "
+                "worst-case values. Choose another with --backend."
+            )
+
+
+def _answers(backend: Backend, scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
+    random = torch.Generator().manual_seed(0)
+
+    def placed(tensor: Tensor) -> Tensor:
+        return tensor.to(backend.device, backend.dtype)
+
+    def extremes(rows: int) -> Tensor:
+        """All ones, all minus ones, then random signs: every sum at or near its largest."""
+        signs = torch.randint(2, (rows, _DEPTH), generator=random) * 2.0 - 1
+        signs[0], signs[1] = 1, -1
+        return signs
+
+    x = mix(extremes(19))  # Rotated, each value is at the limit, far from any rounding tie.
+    weights = extremes(_ROWS)
+    # Heads and embeddings stay in int8 under w4a8.
+    needed: tuple[Scheme, ...] = ("w4a8", "w8a8") if scheme == "w4a8" else (scheme,)
+    for each in needed:
+        linear = backend.linear(_layer(weights, each))
+        for rows in (1, len(x)):
+            yield f"{each} product", linear(placed(x[:rows]))
+
+    yield "attention", backend.attention(placed(_coarse(random, 2, 19, 3 * 64)), 2, 19)
+
+    tokens = BLOCK_SIZE + 3
+    attention = backend.paged_attention(AttentionShape(2, 1, 32, 0, 0.2, 0.0), 2, None)
+    places = (torch.arange(tokens), torch.tensor([0, tokens]), torch.tensor([[1, 0]]))
+    step = Step(*(place.to(backend.device, torch.int32) for place in places))
+    yield "paged attention", attention(placed(_coarse(random, tokens, 4 * 32)), step, None)
+
+
+def _coarse(random: torch.Generator, *shape: int) -> Tensor:
+    """Values that any 16-bit float holds exactly."""
+    return torch.randint(-16, 17, shape, generator=random) / 8
+
+
+def _layer(signs: Tensor, scheme: Scheme) -> Layer:
+    if scheme == "none":
+        return Layer(signs)
+    codes: Tensor | Int4Codes = (signs * INT8_LIMIT).to(torch.int8)
+    if scheme == "w4a8":
+        nibbles = (signs > 0).to(torch.uint8) * 15
+        steps = torch.full((_ROWS, _DEPTH // INT4_GROUP), 16, dtype=torch.uint8)
+        lows = torch.where(signs[:, ::INT4_GROUP] > 0, INT8_LIMIT - 16 * 15, -INT8_LIMIT)
+        codes = Int4Codes(nibbles[:, 0::2] | nibbles[:, 1::2] << 4, steps, lows.to(torch.int8))
+    weight = QuantizedWeight(codes, torch.ones(_ROWS) / INT8_LIMIT, torch.ones(_DEPTH), _DEPTH)
+    return Layer(weight, scheme=scheme)

@@ -1,0 +1,82 @@
+"""Opens the back end that the settings name, or the fastest correct one."""
+
+import math
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from quant.backends.base import Backend
+from quant.backends.check import check
+from quant.backends.native.backend import NativeBackend
+from quant.backends.native.build import find_compiler
+from quant.backends.onednn import OnednnBackend
+from quant.backends.reference import ReferenceBackend
+from quant.errors import BackendError
+from quant.layers import Layer
+from quant.options import BackendName, LoadOptions, Scheme
+from quant.schemes import quantize_layer
+
+CPU_BACKENDS: tuple[BackendName, ...] = ("native", "onednn")
+# Timings this close are noise, and replicas of one model should choose alike.
+_TIE = 1.15
+_WIDTH, _ROW_COUNTS, _ROUNDS = 1024, (1, 128), 7
+
+
+def open_backend(name: BackendName, cache_dir: Path) -> Backend:
+    """The back end of that name, not yet checked."""
+    if name == "native":
+        return NativeBackend(cache_dir)
+    if name == "onednn":
+        find_compiler()
+        return OnednnBackend()
+    if name == "reference":
+        return ReferenceBackend()
+    raise BackendError(f"There is no {name} back end on a CPU. Use --backend auto.")
+
+
+def choose(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
+    """A back end that has passed its check, and why it was taken."""
+    if options.backend != "auto":
+        backend = open_backend(options.backend, options.cache_dir)
+        check(backend, scheme)
+        return backend, "named in the settings"
+
+    find_compiler()  # Every fast back end needs it, and `reference` is no silent substitute.
+    correct, notes = [], []
+    for name in CPU_BACKENDS if scheme == "w8a8" else CPU_BACKENDS[:1]:
+        try:
+            backend = open_backend(name, options.cache_dir)
+            check(backend, scheme)
+            correct.append(backend)
+        except BackendError as error:
+            notes.append(str(error))
+    if not correct:
+        raise BackendError(" ".join(notes))
+    if len(correct) == 1:
+        return correct[0], " ".join(
+            [f"the only correct one with {scheme} kernels.", *notes]
+        ).rstrip(".")
+    seconds = time_backends(correct, scheme)
+    best = next(b for b in correct if seconds[b.name] <= _TIE * min(seconds.values()))
+    timings = ", ".join(f"{name} {value * 1e6:.0f} µs" for name, value in seconds.items())
+    return best, f"the fastest correct one on a test layer ({timings})"
+
+
+@torch.inference_mode()
+def time_backends(backends: list[Backend], scheme: Scheme) -> dict[str, float]:
+    """Seconds for a layer: the geometric mean of one row and many, each at its best of several
+    interleaved rounds."""
+    random = torch.Generator().manual_seed(0)
+    layer = quantize_layer(Layer(torch.randn(_WIDTH, _WIDTH, generator=random)), scheme)
+    x = torch.randn(max(_ROW_COUNTS), _WIDTH, generator=random)
+    linears = {backend.name: backend.linear(layer) for backend in backends}
+    best = {name: dict.fromkeys(_ROW_COUNTS, math.inf) for name in linears}
+    for _ in range(_ROUNDS):
+        for name, linear in linears.items():
+            for rows in _ROW_COUNTS:
+                start = time.perf_counter()
+                linear(x[:rows])
+                best[name][rows] = min(best[name][rows], time.perf_counter() - start)
+    return {name: statistics.geometric_mean(times.values()) for name, times in best.items()}

@@ -1,0 +1,1 @@
+"""Our own CPU kernels: C++ in `csrc`, built on first use."""

@@ -1,0 +1,73 @@
+// A packed layer is one run of bytes, read front to back. pack.py writes it.
+//
+//   | Layer | norm weight [depth] | norm bias [depth] | factors [depth] | panel | panel | ...
+//
+// `depth` is in_features, padded to whole rotations. The factors scale the input before it is
+// mixed. A panel holds kPanelWidth output columns. In a gated layer its first half are gates, and
+// its second half the values that they multiply.
+//
+//   | scale [width] | bias [width] | correction [width] | weights |
+//
+// The weights, outermost index first:
+//
+//   float   [depth][width]
+//   int8    [depth / 4][width][4]       a lane holds four channels of one column, for dot4
+//   int4    [depth / 64] of
+//             [width][step, low, step, low]   of this run's two groups of 32 channels
+//             [8][width][4]                   low nibbles: four channels; high: the next four
+//
+// An int4 weight stands for the int8 weight low + step * nibble.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace warmserve {
+
+constexpr int kPanelWidth = kTileVectors * kLanes;
+constexpr int kQuadBytes = 4 * kPanelWidth;  // Four int8 channels of a panel.
+constexpr int kInt4Group = 32;
+constexpr int kInt4RunBytes = 9 * kQuadBytes;
+
+struct Panel {
+  Floats scale[kTileVectors];
+  Floats bias[kTileVectors];
+  Ints correction[kTileVectors];  // What kActivationOffset adds to each column's sum.
+
+  const uint8_t* weights() const { return reinterpret_cast<const uint8_t*>(this + 1); }
+};
+
+class Layout {
+ public:
+  explicit Layout(const Layer& layer)
+      : depth(round_up(layer.in_features, kRotation)),
+        panel_outputs(layer.gated ? kPanelWidth / 2 : kPanelWidth),
+        panels(ceil_div(layer.out_features, panel_outputs)),
+        panel_bytes(sizeof(Panel) + depth / kRotation * run_bytes(layer.format)),
+        norm_weight(reinterpret_cast<const float*>(&layer + 1)),
+        norm_bias(norm_weight + depth),
+        factors(norm_bias + depth) {}
+
+  const Panel& panel(int index) const {
+    const auto* first = reinterpret_cast<const uint8_t*>(factors + depth);
+    return *reinterpret_cast<const Panel*>(first + index * panel_bytes);
+  }
+
+  int64_t bytes() const { return sizeof(Layer) + 3 * depth * sizeof(float) + panels * panel_bytes; }
+
+  const int depth;
+  const int panel_outputs;
+  const int panels;
+  const int64_t panel_bytes;
+  const float* const norm_weight;
+  const float* const norm_bias;
+  const float* const factors;
+
+ private:
+  static int64_t run_bytes(Format format) {
+    if (format == Format::kW4A8) return kInt4RunBytes;
+    return kRotation * kPanelWidth * (format == Format::kFloat ? sizeof(float) : 1);
+  }
+};
+
+}  // namespace warmserve

@@ -1,0 +1,206 @@
+// The fused linear layer: prepare the rows, multiply them tile by tile, and finish each tile while
+// it is still in the core's cache.
+#include <algorithm>
+
+#include "activations.h"
+#include "kernels.h"
+#include "layout.h"
+#include "pool.h"
+#include "prologue.h"
+#include "scratch.h"
+#include "tiles.h"
+
+namespace warmserve {
+namespace {
+
+constexpr int kPrepareRows = 8;            // Rows in a task of the prologue.
+constexpr int kBandRows = 18 * kTileRows;  // Rows in a task of the product, at most.
+constexpr int kStreamAhead = 4096;         // Bytes that a lone tile fetches ahead of itself.
+// Longer inputs go in slices, so that the prepared rows stay in the cache.
+constexpr int kSliceRows = 512;
+
+class Product {
+ public:
+  Product(const Layer& layer, const float* x, const float* residual, float* y, int rows)
+      : layer_(layer), layout_(layer), x_(x), residual_(residual), y_(y), rows_(rows) {
+    thread_local Scratch prepared, scales;
+    const size_t values = size_t(rows) * layout_.depth;
+    if (layer.format == Format::kW8A8 || layer.format == Format::kW4A8) {
+      codes_ = prepared.reserve<uint8_t>(values);
+    } else {
+      floats_ = prepared.reserve<float>(values);
+    }
+    scales_ = scales.reserve<float>(rows);
+  }
+
+  void run(int threads) const {
+    parallel_for(ceil_div(rows_, kPrepareRows), threads, [this](int task) {
+      const int end = std::min(rows_, (task + 1) * kPrepareRows);
+      for (int row = task * kPrepareRows; row < end; ++row) prepare(row);
+    });
+    const int tiles = ceil_div(rows_, kTileRows), bands = ceil_div(rows_, kBandRows);
+    parallel_for(layout_.panels * bands, threads, [=, this](int task) {
+      const int band = task % bands;
+      multiply(task / bands, tiles * band / bands, tiles * (band + 1) / bands, tiles);
+    });
+  }
+
+ private:
+  void prepare(int row) const {
+    thread_local Scratch scratch;
+    const int width = layer_.in_features, depth = layout_.depth;
+    const float* x = x_ + int64_t(row) * width;
+    float* work = floats_ ? floats_ + int64_t(row) * depth : scratch.reserve<float>(depth);
+    if (layer_.norm != Norm::kNone) {
+      normalize_row(layer_.norm, x, layout_.norm_weight, layout_.norm_bias, layer_.eps, width,
+                    work);
+      x = work;
+    } else if (width < depth || layer_.format == Format::kFloat) {
+      std::copy_n(x, width, work);
+      x = work;
+    }
+    std::fill(work + width, work + depth, 0.0f);
+    const float peak =
+        layer_.format == Format::kFloat ? 0 : rotate(x, layout_.factors, depth, work);
+    scales_[row] = codes_ ? quantize(work, depth, peak, codes_ + int64_t(row) * depth) : 1;
+  }
+
+  // Memory stays busy all the while: a lone tile streams, and several share the next panel.
+  Lookahead lookahead(int index, int tile, int tiles) const {
+    const int advances = layout_.depth / Lookahead::kChannels;
+    const int lines = ceil_div(layout_.panel_bytes - sizeof(Panel), kCacheLine * advances * tiles);
+    if (tiles == 1) return {layout_.panel(index).weights() + kStreamAhead, lines};
+    const int64_t offset = int64_t(tile) * lines * advances * kCacheLine;
+    return {layout_.panel(index + 1).weights() + offset, offset < layout_.panel_bytes ? lines : 0};
+  }
+
+  // Tiles `first` to `last`, of the `tiles` that share the rows evenly, against one panel.
+  void multiply(int index, int first, int last, int tiles) const {
+    const Panel& panel = layout_.panel(index);
+    const int depth = layout_.depth;
+    const bool int4 = layer_.format == Format::kW4A8 && rows_ <= kInt4TileRows;
+    const uint8_t* int8 = panel.weights();
+    if (layer_.format == Format::kW4A8 && !int4) {
+      thread_local Scratch scratch;
+      uint8_t* widened = scratch.reserve<uint8_t>(size_t(depth) * kPanelWidth);
+      widen_int4(panel, depth, widened);
+      int8 = widened;
+    }
+    for (int tile = first; tile < last; ++tile) {
+      const int row = rows_ * tile / tiles, count = rows_ * (tile + 1) / tiles - row;
+      const int64_t at = int64_t(row) * depth;
+      const Lookahead ahead = lookahead(index, tile, tiles);
+      fetch_outputs(index, row, count);
+      Sums sums[kTileRows];
+      if (int4) {
+        with_constant<kInt4TileRows>(
+            count, [&](auto n) { int4_tile<n>(codes_ + at, depth, panel, ahead, sums); });
+      } else {
+        with_constant<kTileRows>(count, [&](auto n) {
+          if (codes_) return int8_tile<n>(codes_ + at, depth, panel, int8, ahead, sums);
+          if (layer_.format == Format::kW8) {
+            return float_tile<n, true>(floats_ + at, depth, panel, ahead, sums);
+          }
+          float_tile<n, false>(floats_ + at, depth, panel, ahead, sums);
+        });
+      }
+      with_constant<int(Activation::kSilu) + 1>(int(layer_.activation) + 1, [&](auto which) {
+        write<Activation(which - 1)>(index, row, count, sums);
+      });
+    }
+  }
+
+  int64_t output_at(int index, int row) const {
+    return int64_t(row) * layer_.out_features + index * layout_.panel_outputs;
+  }
+
+  // A tile's rows lie far apart, where the hardware's prefetcher does not follow.
+  void fetch_outputs(int index, int row, int count) const {
+    for (int r = 0; r < count; ++r) {
+      const int64_t at = output_at(index, row + r);
+      for (int i = 0; i < layout_.panel_outputs; i += kCacheLine / sizeof(float)) {
+        prefetch(y_ + at + i);
+        if (residual_) prefetch(residual_ + at + i);
+      }
+    }
+  }
+
+  // The epilogue: both scales, bias, activation, gate and residual.
+  template <Activation kActivation>
+  void write(int index, int row, int count, const Sums* sums) const {
+    const Panel& panel = layout_.panel(index);
+    const bool gated = layer_.gated;
+    const int columns =
+        std::min(layout_.panel_outputs, layer_.out_features - index * layout_.panel_outputs);
+    for (int r = 0; r < count; ++r) {
+      const float scale = scales_[row + r];
+      const auto value = [&](int v) {
+        return fma(sums[r][v], panel.scale[v] * scale, panel.bias[v]);
+      };
+      const int64_t at = output_at(index, row + r);
+      const float* residual = residual_ ? residual_ + at : nullptr;
+      float* y = y_ + at;
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        const int left = columns - v * kLanes;
+        if (left <= 0) break;
+        Floats out = activate<kActivation>(value(v));
+        if (gated) out *= value((v + kTileVectors / 2) % kTileVectors);
+        if (residual) out += load(residual + v * kLanes, left);
+        store(y + v * kLanes, out, left);
+      }
+    }
+  }
+
+  const Layer& layer_;
+  const Layout layout_;
+  const float* const x_;
+  const float* const residual_;
+  float* const y_;
+  const int rows_;
+  // The prepared rows are in one of these two.
+  uint8_t* codes_ = nullptr;
+  float* floats_ = nullptr;
+  float* scales_;
+};
+
+}  // namespace
+
+Target target() { return {kInstructionSet, kPanelWidth, kActivationLimit, kActivationOffset}; }
+
+int64_t packed_bytes(const Layer& layer) { return Layout(layer).bytes(); }
+
+void linear(const Layer& layer, const float* x, const float* residual, float* y, int64_t rows,
+            int threads) {
+  const int64_t slices = ceil_div(rows, kSliceRows);
+  for (int64_t slice = 0; slice < slices; ++slice) {
+    const int64_t row = rows * slice / slices, out = row * layer.out_features;
+    Product(layer, x + row * layer.in_features, residual ? residual + out : nullptr, y + out,
+            rows * (slice + 1) / slices - row)
+        .run(threads);
+  }
+}
+
+void weight_row(const Layer& layer, int64_t id, float* y) {
+  const Layout layout(layer);
+  const Panel& panel = layout.panel(id / kPanelWidth);
+  const int column = id % kPanelWidth;
+  if (layer.format == Format::kFloat) {
+    const auto* weights = reinterpret_cast<const float*>(panel.weights());
+    for (int k = 0; k < layer.in_features; ++k) y[k] = weights[k * kPanelWidth + column];
+    return;
+  }
+  thread_local Scratch scratch;
+  float* row = scratch.reserve<float>(layout.depth);
+  const auto* codes = reinterpret_cast<const int8_t*>(panel.weights()) + 4 * column;
+  const float scale = panel.scale[column / kLanes][column % kLanes];
+  for (int k = 0; k < layout.depth; ++k) row[k] = scale * codes[k / 4 * kQuadBytes + k % 4];
+  rotate_back(row, layout.factors, layout.depth);
+  std::copy_n(row, layer.in_features, y);
+}
+
+void normalize(Norm norm, const float* x, const float* weight, const float* bias, float eps,
+               int width, float* y) {
+  normalize_row(norm, x, weight, bias, eps, width, y);
+}
+
+}  // namespace warmserve

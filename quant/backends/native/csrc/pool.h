@@ -1,0 +1,24 @@
+// A thread pool for cores that are shared with the frontend, Ray and other models.
+//
+// OpenMP's barrier waits for every thread, so one that has lost its core stalls them all. Here the
+// caller waits only for tasks that were begun, any thread takes over another's share, and a thread
+// with nothing to do yields its core.
+#pragma once
+
+namespace warmserve {
+
+struct Job {
+  void (*run)(const void* body, int task);
+  const void* body;
+};
+
+void run_on_pool(Job job, int tasks, int threads);
+
+// Calls body(0) ... body(tasks - 1). Each thread starts on a run of neighbouring tasks.
+template <typename Body>
+void parallel_for(int tasks, int threads, const Body& body) {
+  const auto run = [](const void* erased, int task) { (*static_cast<const Body*>(erased))(task); };
+  run_on_pool({run, &body}, tasks, threads);
+}
+
+}  // namespace warmserve

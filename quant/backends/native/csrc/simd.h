@@ -1,0 +1,130 @@
+// Vector arithmetic over one instruction set. The kernels are written once, against this file.
+//
+// Each header under simd/ gives:
+//   Floats, Ints           vectors of kLanes 32-bit values
+//   kTileRows x kTileVectors   the tile of sums that fits in its registers
+//   dot4(sum, a, w)        sum + the four byte products of each lane. A byte of `a` is an
+//                          activation within kActivationLimit, plus kActivationOffset
+//   fma, float16 load and store, store_low_bytes
+#pragma once
+
+#if defined(WARMSERVE_PLAIN)
+#include "simd/plain.h"
+#elif defined(__AVX512VNNI__)
+#include "simd/avx512.h"
+#elif defined(__AVX2__)
+#include "simd/avx2.h"
+#elif defined(__aarch64__)
+#include "simd/neon.h"
+#else
+#include "simd/plain.h"
+#endif
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+// Loops over a tile must unroll, or its sums would live in memory.
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace warmserve {
+
+constexpr int kCacheLine = 64;
+
+inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+inline Ints lane_numbers() {
+  Ints numbers = {};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+template <typename T>
+T load_as(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+inline Floats load(const float* from) { return load_as<Floats>(from); }
+inline void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+// The first `count` lanes, or all if there are that many. The others load as zero.
+inline Floats load(const float* from, int count) {
+  if (count >= kLanes) return load(from);
+  Floats v = {};
+  for (int i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+
+inline void store(float* to, Floats v, int count) {
+  if (count >= kLanes) return store(to, v);
+  for (int i = 0; i < count; ++i) to[i] = v[i];
+}
+
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+inline Floats abs(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
+inline Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+
+// Lane i takes lane i ^ kStride.
+template <int kStride>
+Floats swap_lanes(Floats v) {
+#ifdef __clang__
+  return [v]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(v, v, (kLane ^ kStride)...);
+  }(std::make_integer_sequence<int, kLanes>());
+#else
+  return __builtin_shuffle(v, lane_numbers() ^ kStride);
+#endif
+}
+
+template <int kStride = kLanes / 2, typename Combine>
+float reduce(Floats v, Combine combine) {
+  if constexpr (kStride == 0) {
+    return v[0];
+  } else {
+    return reduce<kStride / 2>(combine(v, swap_lanes<kStride>(v)), combine);
+  }
+}
+
+inline float sum_of(Floats v) {
+  return reduce(v, [](Floats a, Floats b) { return a + b; });
+}
+
+inline float max_of(Floats v) {
+  return reduce(v, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// Adding this to a small float leaves the nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+
+// e^x, to 2e-7 of its value. It flattens out beyond +-87, and NaN stays NaN.
+inline Floats exp(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  x = min(splat(87.0f), max(splat(-87.0f), x));
+  const Floats shifted = fma(x, splat(kLog2E), splat(kRounder));
+  const Floats n = shifted - kRounder;
+  const Floats r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  Floats series = splat(1.0f / 720);
+  series = fma(series, r, splat(1.0f / 120));
+  series = fma(series, r, splat(1.0f / 24));
+  series = fma(series, r, splat(1.0f / 6));
+  series = fma(series, r, splat(0.5f));
+  series = fma(series, r, splat(1.0f));
+  series = fma(series, r, splat(1.0f));
+  return series * Floats((Ints(shifted) + 127) << 23);
+}
+
+// Calls `body` with `count`, from 1 to kMost, as a compile-time constant.
+template <int kMost, typename Body>
+void with_constant(int count, Body body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>());
+}
+
+}  // namespace warmserve

@@ -1,0 +1,104 @@
+"""Writes a layer as the run of bytes that csrc/layout.h draws."""
+
+import struct
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quant.layers import INT4_GROUP, Int4Codes, Layer
+from quant.rotation import RUN, padded
+
+# In the order of the enums of csrc/kernels.h.
+_FORMATS = ("none", "w8", "w8a8", "w4a8")
+_NORMS = (None, "layer", "rms")
+_ACTIVATIONS = ("none", "gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
+_HEADER = struct.Struct("=6if36x")
+_SLICE_VALUES = 1 << 22  # Packed at a time, to bound the temporary copies.
+
+
+class Target(NamedTuple):
+    panel_width: int
+    activation_limit: int
+    activation_offset: int
+
+
+def features_of(packed: Tensor) -> tuple[int, int]:
+    """A packed layer's (in_features, out_features)."""
+    _, in_features, out_features, *_ = _HEADER.unpack_from(packed.numpy())
+    return in_features, out_features
+
+
+def pack(layer: Layer, target: Target) -> Tensor:
+    columns = _columns(layer, target.panel_width)
+    head, first = _head(layer), _panels(layer, columns[:1], target)
+    packed = torch.empty(len(head) + len(columns) * first.numel(), dtype=torch.uint8)
+    packed[: len(head)] = head
+    panels = packed[len(head) :].view(len(columns), -1)
+    count = max(1, _SLICE_VALUES // (target.panel_width * layer.in_features))
+    for out, some in zip(panels.split(count), columns.split(count), strict=True):
+        out.copy_(_panels(layer, some, target))
+    return packed
+
+
+def _head(layer: Layer) -> Tensor:
+    norm, depth = layer.norm, padded(layer.in_features)
+    header = _HEADER.pack(
+        _FORMATS.index(layer.scheme),
+        layer.in_features,
+        layer.out_features,
+        _ACTIVATIONS.index(layer.activation),
+        layer.gated,
+        _NORMS.index(norm.kind if norm else None),
+        norm.eps if norm else 0.0,
+    )
+    vectors = torch.zeros(3, depth)
+    if norm:
+        vectors[0, : layer.in_features] = norm.weight
+        vectors[1, : layer.in_features] = 0 if norm.bias is None else norm.bias
+    if not isinstance(layer.weight, Tensor):
+        vectors[2] = layer.weight.channel_scale / RUN**0.5  # The kernel's transform is unscaled.
+    return torch.cat([torch.tensor(list(header), dtype=torch.uint8), _bytes(vectors).flatten()])
+
+
+def _columns(layer: Layer, width: int) -> Tensor:
+    """[panels, width]: the weight's row for each column. The last one repeats as padding."""
+    outputs = width // 2 if layer.gated else width
+    rows = torch.arange(-(-layer.out_features // outputs) * outputs)
+    rows = rows.clamp(max=layer.out_features - 1).view(-1, outputs)
+    return torch.cat([rows, rows + layer.out_features], 1) if layer.gated else rows
+
+
+def _panels(layer: Layer, columns: Tensor, target: Target) -> Tensor:
+    weight = layer.weight
+    bias = torch.zeros(columns.shape) if layer.bias is None else layer.bias[columns].float()
+    if isinstance(weight, Tensor):
+        scale, sums = torch.ones(columns.shape), torch.zeros(columns.shape, dtype=torch.int32)
+        padding = padded(layer.in_features) - layer.in_features
+        body = F.pad(weight[columns].float(), (0, padding)).transpose(1, 2)
+    else:
+        scale = weight.scale[columns]
+        if isinstance(weight.codes, Int4Codes):
+            body, sums = _int4_body(weight.codes, columns)
+        else:
+            codes = weight.codes[columns]
+            body, sums = codes.view(torch.int32).transpose(1, 2), codes.sum(-1, dtype=torch.int32)
+    parts = (scale, bias, sums * target.activation_offset, body)
+    return torch.cat([_bytes(part) for part in parts], 1)
+
+
+def _int4_body(codes: Int4Codes, columns: Tensor) -> tuple[Tensor, Tensor]:
+    pairs, steps, lows = codes.nibbles[columns], codes.steps[columns], codes.lows[columns]
+    nibbles = torch.stack([pairs & 15, pairs >> 4], -1)
+    group_sums = nibbles.view(*steps.shape, INT4_GROUP).sum(-1, dtype=torch.int32)
+    sums = (group_sums * steps + lows.int() * INT4_GROUP).sum(-1, dtype=torch.int32)
+    # From here on an int32 is a lane: [panels, width, runs, lanes of the run].
+    low, high = nibbles.view(*columns.shape, -1, RUN // 8, 2, 4).unbind(-2)
+    lanes = (low | high << 4).view(torch.int32)[..., 0]
+    grids = torch.stack([steps, lows.view(torch.uint8)], -1).view(*columns.shape, -1, 4)
+    return torch.cat([grids.view(torch.int32), lanes], -1).permute(0, 2, 3, 1), sums
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().flatten(1).view(torch.uint8)

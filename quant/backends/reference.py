@@ -1,0 +1,200 @@
+"""The operators in plain torch. They define the right answer, and run anywhere."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Linear, PagedAttention, Step
+from quant.layers import Activation, Int4Codes, Layer
+from quant.rotation import mix, rotate
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+def quantize_tokens(x: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """Whole numbers within `limit`, and the scale [..., 1] of each token."""
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / limit
+    return (x / scale).round(), scale
+
+
+class ReferenceLinear(Linear):
+    weight: Tensor  # float32, int8 codes or nibbles
+    steps: Tensor | None
+    lows: Tensor
+    scale: Tensor
+    channel_scale: Tensor
+    bias: Tensor | None
+    norm_weight: Tensor
+    norm_bias: Tensor | None
+
+    def __init__(self, layer: Layer, activation_limit: int) -> None:
+        super().__init__(layer.in_features, layer.out_features)
+        self.scheme, self.activation, self.gated = layer.scheme, layer.activation, layer.gated
+        self.activation_limit = activation_limit
+        self.norm = layer.norm and layer.norm.kind
+        self.eps = layer.norm.eps if layer.norm else 0.0
+        weight = layer.weight
+        buffers = {"bias": layer.bias, "steps": None}
+        if layer.norm:
+            buffers |= {"norm_weight": layer.norm.weight, "norm_bias": layer.norm.bias}
+        if isinstance(weight, Tensor):
+            buffers["weight"] = weight.detach().to(torch.float32, copy=True)
+        else:
+            buffers |= {"scale": weight.scale, "channel_scale": weight.channel_scale}
+            if isinstance(codes := weight.codes, Int4Codes):
+                buffers |= {"weight": codes.nibbles, "steps": codes.steps, "lows": codes.lows}
+            else:
+                buffers["weight"] = codes
+        for name, buffer in buffers.items():
+            self.register_buffer(name, None if buffer is None else buffer.contiguous())
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.norm == "layer":
+            x = F.layer_norm(x, x.shape[-1:], self.norm_weight, self.norm_bias, self.eps)
+        elif self.norm == "rms":
+            x = F.rms_norm(x, x.shape[-1:], self.norm_weight, self.eps)
+        if self.scheme == "none":
+            y = F.linear(x, self.weight)
+        elif self.scheme == "w8":
+            y = self.product(rotate(x, self.channel_scale)) * self.scale
+        else:
+            codes, scale = quantize_tokens(rotate(x, self.channel_scale), self.activation_limit)
+            y = self.product(codes) * (scale * self.scale)
+        if self.bias is not None:
+            y = y + self.bias
+        if self.gated:
+            gates, values = y.chunk(2, -1)
+            y = ACTIVATIONS[self.activation](gates) * values
+        else:
+            y = ACTIVATIONS[self.activation](y)
+        return y if residual is None else y + residual
+
+    def product(self, x: Tensor) -> Tensor:
+        """`x` times the weight's codes, unscaled."""
+        codes = self.weight
+        if self.steps is not None:
+            codes = Int4Codes(codes, self.steps, self.lows).widen()
+        return F.linear(x, codes.float())
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        if self.scheme == "none":
+            return self.weight[ids]
+        rows = mix(self.weight[ids] * self.scale[ids, None]) * self.channel_scale
+        return rows[:, : self.in_features].contiguous()
+
+
+@torch.library.custom_op("warmserve::paged_attention", mutates_args=())
+def _paged_attention(
+    qkv: Tensor,
+    cache: Tensor,  # float16 [blocks, BLOCK_SIZE, 2, kv_heads, head_dim]
+    positions: Tensor,
+    starts: Tensor,
+    block_tables: Tensor,
+    rope: Tensor | None,
+    qk_norm: Tensor | None,
+    heads: int,
+    window: int,
+    scale: float,
+    eps: float,
+) -> Tensor:
+    kv_heads, head_dim = cache.shape[-2:]
+    q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], 1)
+    if qk_norm is not None:
+        q, k = (
+            F.rms_norm(q, [head_dim], qk_norm[0], eps),
+            F.rms_norm(k, [head_dim], qk_norm[1], eps),
+        )
+    if rope is not None:
+        q, k = _turn(q, rope[positions]), _turn(k, rope[positions])
+    largest = torch.finfo(cache.dtype).max
+    new = torch.stack([k, v], 1).clamp(-largest, largest).to(cache.dtype)
+    slots = cache.flatten(0, 1)
+    out = qkv.new_zeros(len(qkv), heads, head_dim)
+    for sequence, (begin, end) in enumerate(pairwise(starts.tolist())):
+        if begin == end:
+            continue
+        own = positions[begin:end]
+        context = torch.arange(int(own[-1]) + 1, device=qkv.device)
+        places = block_tables[sequence, context // BLOCK_SIZE] * BLOCK_SIZE + context % BLOCK_SIZE
+        slots[places[own]] = new[begin:end]
+        keys, values = slots[places].to(qkv.dtype).permute(1, 2, 0, 3)  # [kv_heads, context, dim]
+        age = own[:, None] - context
+        visible = (age >= 0) & (age < window) if window else age >= 0
+        out[begin:end] = F.scaled_dot_product_attention(
+            q[begin:end].transpose(0, 1)[None],
+            keys[None],
+            values[None],
+            visible,
+            scale=scale,
+            enable_gqa=True,
+        )[0].transpose(0, 1)
+    return out.flatten(1)
+
+
+@_paged_attention.register_fake
+def _(qkv: Tensor, cache: Tensor, *rest: Any) -> Tensor:
+    return qkv.new_empty(len(qkv), qkv.shape[1] - 2 * cache.shape[-2] * cache.shape[-1])
+
+
+def _turn(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].unbind(2)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+class ReferencePagedAttention(PagedAttention):
+    def forward(self, qkv: Tensor, step: Step, rope: Tensor | None) -> Tensor:
+        shape = self.shape
+        return _paged_attention(
+            qkv,
+            self.cache,
+            *step,
+            rope,
+            self.qk_norm,
+            shape.heads,
+            shape.window,
+            shape.scale,
+            shape.eps,
+        )
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    instruction_set = "torch"
+
+    def __init__(self, activation_limit: int = 127, device: torch.device | None = None) -> None:
+        self.activation_limit = activation_limit
+        self.device = device or self.device
+
+    def linear(self, layer: Layer) -> Linear:
+        return ReferenceLinear(layer, self.activation_limit).to(self.device)
+
+    def paged_attention(
+        self, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None
+    ) -> PagedAttention:
+        size = (num_blocks, BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
+        cache = torch.empty(size, dtype=torch.float16, device=self.device)
+        return ReferencePagedAttention(shape, cache, qk_norm).to(self.device)
+
+    def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
+        q, k, v = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q[:, :, :queries], k, v).transpose(1, 2).flatten(2)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+    def compile_arguments(self) -> dict[str, Any]:
+        # The captured graph runs as it stands: generated code would be one more thing to doubt.
+        return {"backend": "eager"}

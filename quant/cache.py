@@ -1,0 +1,113 @@
+"""One model's place in the disk cache.
+
+models/<weights and settings>/<machine and code>/
+    stamp.json   what the second name stands for
+    layers/      packed layers, which `native` replicas map and so share
+    graphs/      Inductor's cache
+"""
+
+import hashlib
+import json
+import logging
+import mmap
+import platform
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant import system
+from quant.sealed import SealedFolder, unwritable
+
+log = logging.getLogger(__name__)
+
+
+class ModelCache:
+    def __init__(self, cache_dir: Path, identity: Any) -> None:
+        """`identity` is JSON that changes whenever the model's packed weights would."""
+        stamp = _stamp()
+        folder = cache_dir / "models" / _digest(identity) / _digest(stamp)
+        self.layers, self.graphs = SealedFolder(folder / "layers"), SealedFolder(folder / "graphs")
+        with self.graphs.locked():
+            self.graphs.verify()
+            if not (folder / "stamp.json").exists():
+                _explain_misfits(folder.parent, stamp)
+                (folder / "stamp.json").write_text(json.dumps(stamp))
+
+    def mapped(self, name: str, make: Callable[[], Tensor]) -> Tensor:
+        """The bytes stored as `name`, made first if need be. Hold the lock of `layers`."""
+        path = self.layers.path / name
+        if not path.exists():
+            content = make().numpy().data
+            try:
+                path.write_bytes(content)
+            except OSError as error:
+                raise unwritable(path, error) from error
+        with path.open("rb") as file:
+            # Copy-on-write, because torch has no read-only tensors. Nothing writes to it.
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def content_digests(files: Iterable[Path], cache_dir: Path) -> list[str]:
+    """A digest of each file's bytes, so that a model is known wherever it is copied. It is
+    remembered while the file stays as it is, because hashing a large model takes a while."""
+    digests = []
+    for file in files:
+        status = file.stat()
+        seen_as = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        note = cache_dir / "digests" / _digest([str(file), seen_as])
+        digest = note.read_bytes().hex() if note.exists() else ""
+        if len(digest) != 64:
+            with file.open("rb") as content:
+                digest = hashlib.file_digest(content, "sha256").hexdigest()
+            try:
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.write_bytes(bytes.fromhex(digest))
+            except OSError as error:
+                raise unwritable(cache_dir, error) from error
+        digests.append(digest)
+    return digests
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+@cache
+def _stamp() -> dict[str, str]:
+    code = hashlib.sha256()
+    for file in sorted(Path(__file__).parent.rglob("*")):
+        if file.suffix in (".py", ".cpp", ".h"):
+            code.update(file.read_bytes())
+    return {
+        "CPU": " ".join([system.architecture(), *sorted(system.cpu_features())]),
+        "torch": str(torch.__version__),
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        "warmserve code": code.hexdigest()[:12],
+    }
+
+
+def _explain_misfits(folder: Path, stamp: dict[str, str]) -> None:
+    """Says why none of this model's existing entries is used."""
+    reasons = []
+    for path in folder.glob("*/stamp.json"):
+        try:
+            other = dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            continue
+        differences = []
+        for key, value in stamp.items():
+            here, there = set(value.split()), set(str(other.get(key)).split())
+            if here != there:
+                only = [
+                    " ".join(sorted(side)) or "nothing" for side in (there - here, here - there)
+                ]
+                differences.append(f"another {key} (only there: {only[0]}; only here: {only[1]})")
+        reasons.append(differences)
+    if reasons:
+        closest = " and ".join(min(reasons, key=len))
+        log.warning("This model's cache was made for %s, so it is built anew", closest)

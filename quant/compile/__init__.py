@@ -1,0 +1,1 @@
+"""Warm compilation: whole graphs, one for each shape, with lean guards."""

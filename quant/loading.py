@@ -1,0 +1,107 @@
+"""From a model's files to layers on a back end, one layer at a time."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quant.backends.base import Backend, Linear
+from quant.backends.native.backend import NativeBackend
+from quant.cache import ModelCache, content_digests
+from quant.errors import ModelError
+from quant.layers import Layer
+from quant.models.parts import Recipe
+from quant.options import Scheme
+from quant.runtime import Runtime
+from quant.schemes import quantize_layer
+from quant.source import Source
+from quant.weights import Weights, weight_files
+
+
+def float_recipe(source: Source) -> Recipe:
+    """The model's parts as its files have them."""
+    return source.family.recipe(source.family.read_config(source), Weights(source))
+
+
+def scheme_of(name: str, scheme: Scheme, skip: Sequence[str]) -> Scheme:
+    """The scheme of one layer. Embeddings and heads lose too much in int4, and stay in int8."""
+    if any(fnmatchcase(name, pattern) for pattern in skip):
+        return "none"
+    return "w8a8" if scheme == "w4a8" and not name.startswith("blocks.") else scheme
+
+
+def quantized(recipe: Recipe, scheme: Scheme, skip: Sequence[str] = ()) -> Recipe:
+    """A float recipe, with each layer rounded as it is read."""
+    for pattern in skip:
+        if not any(fnmatchcase(name, pattern) for name in recipe):
+            names = [name for name in recipe if name.startswith("blocks.0.") or "." not in name]
+            raise ModelError(
+                f"The skip pattern {pattern!r} matches no layer. Names are like {', '.join(names)}."
+            )
+
+    def make(name: str) -> Layer | Tensor:
+        part = recipe[name]()
+        return (
+            quantize_layer(part, scheme_of(name, scheme, skip)) if isinstance(part, Layer) else part
+        )
+
+    return {name: partial(make, name) for name in recipe}
+
+
+class LoadedParts:
+    """The `Parts` of a recipe. With a cache, `native` maps its layers from there."""
+
+    def __init__(self, recipe: Recipe, backend: Backend, cache: ModelCache | None = None) -> None:
+        self.backend = backend
+        self.weight_bytes = 0  # Of the parts that were asked for so far.
+        self._recipe, self._cache = recipe, cache
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._recipe
+
+    def linear(self, name: str) -> Linear:
+        backend = self.backend
+        if self._cache and isinstance(backend, NativeBackend):
+            packed = self._cache.mapped(name, lambda: backend.pack(self._layer(name)))
+            linear = backend.from_packed(packed)
+        else:
+            linear = backend.linear(self._layer(name))
+        self.weight_bytes += linear.weight_bytes
+        return linear
+
+    def tensor(self, name: str) -> Tensor:
+        part = self._recipe[name]()
+        assert isinstance(part, Tensor), f"{name} is a layer"
+        # A copy, or the checkpoint would stay mapped.
+        tensor = part.to(self.backend.device, self.backend.dtype, copy=True).contiguous()
+        self.weight_bytes += tensor.nbytes
+        return tensor
+
+    def _layer(self, name: str) -> Layer:
+        part = self._recipe[name]()
+        assert isinstance(part, Layer), f"{name} is a tensor"
+        return part
+
+
+@contextmanager
+def load(source: Source, runtime: Runtime) -> Iterator[tuple[LoadedParts, ModelCache]]:
+    """The parts to build a network from, inside the block, and the model's cache."""
+    options = runtime.options
+    recipe = quantized(float_recipe(source), runtime.scheme, options.skip)
+    digests = content_digests(weight_files(source), options.cache_dir)
+    cache = runtime.cache_for([source.config, digests])
+    with cache.layers.locked(), torch.no_grad():
+        cache.layers.verify()
+        yield LoadedParts(recipe, runtime.backend, cache), cache
+        cache.layers.seal()
+    release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading freed, which would count as a float copy of the largest layer."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

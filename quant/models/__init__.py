@@ -1,0 +1,1 @@
+"""Two networks, and for each family a file that maps its checkpoints onto one of them."""

@@ -1,0 +1,61 @@
+"""The decoder. It sees a flat run of tokens, whichever sequences they belong to."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from quant.backends.base import Step
+from quant.models.decoder_config import DecoderConfig
+from quant.models.parts import Parts
+
+
+class Block(nn.Module):
+    def __init__(self, config: DecoderConfig, parts: Parts, index: int, num_blocks: int) -> None:
+        super().__init__()
+        at = f"blocks.{index}"
+        qk_norm = parts.tensor(f"{at}.qk_norm") if f"{at}.qk_norm" in parts else None
+        self.qkv, self.out, self.up, self.down = (
+            parts.linear(f"{at}.{name}") for name in ("qkv", "out", "up", "down")
+        )
+        self.attend = parts.backend.paged_attention(config.attention[index], num_blocks, qk_norm)
+
+    def forward(self, x: Tensor, step: Step, rope: Tensor | None) -> Tensor:
+        x = self.out(self.attend(self.qkv(x), step, rope), x)
+        return self.down(self.up(x), x)
+
+
+class Run(nn.Module):
+    """Consecutive blocks, compiled as one: [tokens, width] -> [tokens, width]"""
+
+    rope: Tensor | None
+
+    def __init__(self, blocks: Iterable[Block], rope: Tensor | None) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        self.register_buffer("rope", rope)
+
+    def forward(self, x: Tensor, positions: Tensor, starts: Tensor, block_tables: Tensor) -> Tensor:
+        step = Step(positions, starts, block_tables)
+        for block in self.blocks:
+            x = block(x, step, self.rope)
+        return x
+
+
+class Ends(nn.Module):
+    """The embedding and the head, which may be one table."""
+
+    positions: Tensor | None
+
+    def __init__(self, config: DecoderConfig, parts: Parts) -> None:
+        super().__init__()
+        self.head = parts.linear("head")
+        self.table = self.head if config.tied else parts.linear("embedding")
+        self.register_buffer("positions", None if config.rope else parts.tensor("positions"))
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        x = self.table.lookup(tokens)
+        return x if self.positions is None else x + self.positions[positions]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[rows, width] -> logits, float32 [rows, vocab]"""
+        return self.head(hidden).float()

@@ -1,0 +1,102 @@
+"""What lies between a family's checkpoint and a network: named parts, made one at a time."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn, Protocol, TypeVar
+
+from torch import Tensor
+
+from quant.backends.base import Backend, Linear
+from quant.errors import ModelError
+from quant.layers import Activation, Layer
+from quant.source import Source
+
+# Each part is read only when it is asked for, so no more than one is ever in memory in float.
+Recipe = Mapping[str, Callable[[], Layer | Tensor]]
+# The same for one block, given where its tensors are in the checkpoint.
+BlockRecipe = dict[str, Callable[[str], Layer | Tensor]]
+
+T = TypeVar("T")
+
+
+def for_each_block(block: BlockRecipe, prefix: str, count: int) -> Recipe:
+    return {
+        f"blocks.{i}.{name}": partial(make, f"{prefix}.{i}")
+        for i in range(count)
+        for name, make in block.items()
+    }
+
+
+class Parts(Protocol):
+    """A recipe's parts, ready to run on a back end."""
+
+    backend: Backend
+
+    def __contains__(self, name: str) -> bool: ...
+    def linear(self, name: str) -> Linear: ...
+    def tensor(self, name: str) -> Tensor: ...
+
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+class ConfigReader:
+    """Reads config.json, and refuses by name what cannot be followed."""
+
+    def __init__(self, source: Source) -> None:
+        self._name, self._config = source.name, source.config
+        self.model_type: str = source.config["model_type"]
+
+    def get(self, key: str, default: T) -> T:
+        value = self._config.get(key)
+        return default if value is None else value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value: Any = self.get(key, default)
+        if type(value) is not int or value < 1:
+            self.refuse(key, "It must be a positive whole number.")
+        return value
+
+    def number(self, key: str, default: float) -> float:
+        value: Any = self.get(key, default)
+        if type(value) not in (int, float) or not value > 0:
+            self.refuse(key, "It must be a positive number.")
+        return float(value)
+
+    def divisor(self, key: str, of: int, default: int | None = None) -> int:
+        if of % self.size(key, default):
+            self.refuse(key, f"It must divide {of}.")
+        return self.size(key, default)
+
+    def activation(self, key: str, default: str) -> Activation:
+        name = str(self.get(key, default))
+        if name not in _ACTIVATIONS:
+            self.refuse(key, f"Use a model with one of {', '.join(_ACTIVATIONS)}.")
+        return _ACTIVATIONS[name]
+
+    def require(self, key: str, value: object) -> None:
+        if self.get(key, value) != value:
+            self.refuse(key, f"Use a model where it is {value!r}.")
+
+    def require_task(self, *suffixes: str) -> None:
+        """Refuses a checkpoint whose head is for another task."""
+        if not all(str(name).endswith(suffixes) for name in self.get("architectures", [])):
+            self.refuse(
+                "architectures", f"Use a model whose class ends in {' or '.join(suffixes)}."
+            )
+
+    def refuse(self, key: str, remedy: str) -> NoReturn:
+        raise ModelError(
+            f"{self._name} has {key}={self._config.get(key)!r} in its config.json, "
+            f"which is not supported. {remedy}"
+        )

@@ -1,0 +1,1 @@
+"""A loaded model with its graphs, ready for an engine to drive."""

@@ -1,0 +1,139 @@
+"""A language model with its KV cache, compiled for each bucket of token counts."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quant.backends.base import BLOCK_SIZE
+from quant.events import Padded
+from quant.loading import load
+from quant.models.decoder import Block, Ends, Run
+from quant.models.decoder_config import DecoderConfig
+from quant.runtime import Runtime
+from quant.source import Source
+
+__all__ = ["BLOCK_SIZE", "Chunk", "DecoderRunner"]
+
+# Blocks in one graph, at most. Longer runs start more slowly, and shorter ones enter more graphs
+# in each step; docs/architecture.md has the measurement.
+RUN_BLOCKS = 10
+_MOST_HEAD_ROWS = 64
+
+
+class Chunk(NamedTuple):
+    """The tokens of one sequence that a step computes."""
+
+    tokens: Sequence[int]
+    start: int  # The position of the first.
+    block_table: Sequence[int]  # The blocks of the sequence, up to the last of these tokens.
+    num_logits: int  # How many of its last tokens need logits.
+
+
+def buckets_up_to(most: int) -> tuple[int, ...]:
+    """1, 2, 4, 8, 12, 16, 24, 32, 48 ... `most`. Below 8 rows memory sets the pace and padding is
+    free; above, it is less than a third of a step."""
+    powers = [2**i for i in range(most.bit_length())]
+    sizes = {*powers, *(power * 3 // 2 for power in powers if power >= 8), most}
+    return tuple(sorted(size for size in sizes if size <= most))
+
+
+class DecoderRunner:
+    def __init__(
+        self,
+        source: Source,
+        runtime: Runtime,
+        *,
+        num_blocks: int,
+        max_context: int,
+        max_sequences: int,
+        max_tokens: int,
+    ) -> None:
+        self.config = config = DecoderConfig.read(source)
+        self.token_buckets = buckets_up_to(max_tokens)
+        # Prompt log-probabilities need many rows even where few sequences run.
+        self.head_buckets = buckets_up_to(min(max_tokens, max(max_sequences, 16), _MOST_HEAD_ROWS))
+        self._emit, self._device, self._dtype = runtime.emit, runtime.device, runtime.backend.dtype
+        rope = config.rope.table(max_context).to(self._device) if config.rope else None
+        with load(source, runtime) as (parts, cache):
+            self._ends = Ends(config, parts)
+            blocks = [Block(config, parts, i, num_blocks) for i in range(config.num_layers)]
+        self.weight_bytes = parts.weight_bytes
+        length = _run_length(len(blocks))
+        runs = [Run(blocks[at : at + length], rope) for at in range(0, len(blocks), length)]
+        self._body = runtime.compile(runs, cache, len(self.token_buckets))
+        self._head = runtime.compile([self._ends], cache, len(self.head_buckets))
+
+        # A step's description is written here in place, through numpy, which is quick at it.
+        self._tokens = np.zeros(max_tokens, np.int32)
+        self._positions = np.zeros(max_tokens, np.int32)
+        self._starts = np.zeros(max_sequences + 1, np.int32)
+        self._tables = np.zeros((max_sequences, -(-max_context // BLOCK_SIZE)), np.int32)
+        with torch.inference_mode():
+            whole = [torch.from_numpy(self._starts), torch.from_numpy(self._tables)]
+            self._inputs = {
+                size: [
+                    *(torch.from_numpy(a[:size]) for a in (self._tokens, self._positions)),
+                    *whole,
+                ]
+                for size in self.token_buckets
+            }
+
+    def warm_tokens(self, bucket: int) -> None:
+        """Runs a step of padding alone, which leaves the cache as it is."""
+        self._starts[:] = 0
+        self._step(bucket)
+
+    @torch.inference_mode()
+    def warm_head(self, bucket: int) -> None:
+        self._head(torch.zeros(bucket, self.config.width, dtype=self._dtype, device=self._device))
+
+    @torch.inference_mode()
+    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Adds the chunks to the cache. Returns the hidden states that need logits, in order."""
+        count, wanted = 0, []
+        for sequence, (tokens, start, block_table, num_logits) in enumerate(chunks):
+            end = count + len(tokens)
+            if len(tokens) == 1:
+                self._tokens[count], self._positions[count] = tokens[0], start
+            else:
+                self._tokens[count:end] = tokens
+                self._positions[count:end] = np.arange(start, start + len(tokens))
+            self._starts[sequence] = count
+            self._tables[sequence, : len(block_table)] = block_table
+            wanted.extend(range(end - num_logits, end))
+            count = end
+        self._starts[len(chunks) :] = count
+        bucket = self._bucket(self.token_buckets, count)
+        hidden = self._step(bucket)
+        return hidden if len(wanted) == bucket else hidden[torch.tensor(wanted, dtype=torch.int64)]
+
+    @torch.inference_mode()
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, width] -> float32 [rows, vocab], for at most `head_buckets[-1]` rows."""
+        rows = len(hidden)
+        bucket = self._bucket(self.head_buckets, rows)
+        if bucket == rows:
+            return self._head(hidden)
+        return self._head(F.pad(hidden, (0, 0, 0, bucket - rows)))[:rows]
+
+    @torch.inference_mode()
+    def _step(self, bucket: int) -> Tensor:
+        tokens, positions, *rest = [tensor.to(self._device) for tensor in self._inputs[bucket]]
+        return self._body(self._ends.embed(tokens, positions), positions, *rest)
+
+    def _bucket(self, buckets: tuple[int, ...], count: int) -> int:
+        bucket = buckets[bisect_left(buckets, count)]
+        if bucket > count:
+            self._emit(Padded(bucket - count))
+        return bucket
+
+
+def _run_length(blocks: int) -> int:
+    """Runs of equal length share their graphs, so a divisor is best unless it is very short."""
+    divisors = (n for n in range(RUN_BLOCKS, RUN_BLOCKS // 3, -1) if blocks % n == 0)
+    return next(divisors, RUN_BLOCKS)

@@ -1,0 +1,35 @@
+"""A vision model, compiled for each batch bucket."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from quant.loading import load
+from quant.models.vision import Block, Stem, Tail, VisionConfig
+from quant.options import Pooling
+from quant.runtime import Runtime
+from quant.source import Source
+
+
+class VisionRunner:
+    def __init__(
+        self, source: Source, runtime: Runtime, buckets: Sequence[int], pooling: Pooling = "cls"
+    ) -> None:
+        config: VisionConfig = source.family.read_config(source)
+        self.labels, self.width = config.labels, config.width
+        self.preprocessing = config.preprocessing
+        with load(source, runtime) as (parts, cache):
+            # The unit is one block: an image's work dwarfs the cost of entering a graph.
+            chain: list[nn.Module] = [
+                Stem(config, parts),
+                *(Block(config, parts, i, config.tokens) for i in range(config.num_layers - 1)),
+                Tail(config, parts, pooling),
+            ]
+        self.weight_bytes = parts.weight_bytes
+        self._device = runtime.device
+        self._graphs = runtime.compile(chain, cache, len(buckets))
+
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """float32 [N, 3, height, width] -> logits [N, classes], embedding [N, width]"""
+        logits, embedding = self._graphs(pixels.to(self._device).contiguous())
+        return logits.cpu(), embedding.cpu()

@@ -1,0 +1,87 @@
+"""A cache folder that processes share, and that notices damage."""
+
+import json
+import logging
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from quant.errors import QuantError
+
+log = logging.getLogger(__name__)
+
+
+class SealedFolder:
+    """Files, and a manifest of their checksums. Hold `locked()` to verify, write or seal.
+
+    Files are only ever added or unlinked, so a process that has mapped one keeps it whole.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._manifest = path.with_name(f"{path.name}.json")
+        self._lock = FileLock(path.with_name(f"{path.name}.lock"))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except OSError as error:
+            raise unwritable(self.path, error) from error
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def verify(self) -> None:
+        """Drops what an interrupted writer left, and everything if a sealed file has changed."""
+        sealed, present = self._sealed(), self._files()
+        for name, checksum in sealed.items():
+            if name not in present or _checksum(self.path / name) != checksum:
+                log.warning("%s is damaged or gone, so its cache is rebuilt", self.path / name)
+                self._manifest.unlink()
+                shutil.rmtree(self.path)
+                self.path.mkdir()
+                return
+        for name in present - sealed.keys():
+            (self.path / name).unlink()
+
+    def seal(self, changing: bool = False) -> None:
+        """Records the new files. With `changing`, the writer may have replaced old ones too."""
+        before = self._sealed()
+        kept = {} if changing else before
+        now = {name: kept.get(name) or _checksum(self.path / name) for name in self._files()}
+        if now != before:
+            draft = self._manifest.with_suffix(".draft")
+            draft.write_text(json.dumps(now))
+            draft.replace(self._manifest)
+
+    def _files(self) -> set[str]:
+        files = (path for path in self.path.rglob("*") if path.is_file() and path.suffix != ".lock")
+        return {str(path.relative_to(self.path)) for path in files}
+
+    def _sealed(self) -> dict[str, int]:
+        try:
+            return dict(json.loads(self._manifest.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+
+def unwritable(path: Path, error: OSError) -> QuantError:
+    return QuantError(
+        f"The cache at {path} cannot be written ({error.strerror}). "
+        "Point --cache-dir at a writable folder with room."
+    )
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum

@@ -1,0 +1,148 @@
+"""Finding a model's files, on the hub or in a folder. Imports no torch."""
+
+import json
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, Self
+
+from quant.errors import ModelError
+
+Kind = Literal["vision", "text"]
+
+# model_type: (kind, the module of quant.models that reads it)
+FAMILIES: dict[str, tuple[Kind, str]] = {
+    "vit": ("vision", "vit"),
+    "deit": ("vision", "vit"),
+    "dinov2": ("vision", "dinov2"),
+    "llama": ("text", "llama"),
+    "mistral": ("text", "llama"),
+    "qwen2": ("text", "llama"),
+    "qwen3": ("text", "llama"),
+    "gpt2": ("text", "gpt2"),
+}
+
+_USE_THE_ORIGINAL = "Name the original float model: warmserve quantizes it itself."
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model of a supported family, whose files are on this machine."""
+
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    allow_pickle: bool = False
+
+    @classmethod
+    def open(cls, ref: str | Path, *, allow_pickle: bool = False) -> Self:
+        """`ref` is a folder or a hub id. Only with `allow_pickle` may weights be `.bin` files."""
+        name, path = str(ref), Path(ref).expanduser()
+        if path.is_file():
+            _refuse_formats(name, [path.name], allow_pickle=False)
+            raise ModelError(
+                f"{name} is a file. Name the folder that holds it and its config.json."
+            )
+        if path.is_dir():
+            _refuse_formats(name, [file.name for file in path.iterdir()], allow_pickle)
+        elif name.startswith(("/", ".", "~")):
+            raise ModelError(f"There is no folder {name}. Name a model's folder or its hub id.")
+        else:
+            path = _download(name, allow_pickle)
+        return cls(name, path.resolve(), _read_config(name, path), allow_pickle)
+
+    @property
+    def kind(self) -> Kind:
+        return FAMILIES[self.config["model_type"]][0]
+
+    @property
+    def family(self) -> ModuleType:
+        """The module with this family's `read_config` and `recipe`."""
+        return import_module(f"quant.models.{FAMILIES[self.config['model_type']][1]}")
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """A JSON file of the model, or None if it has none of that name."""
+        return _read_json(self.folder / name)
+
+
+def _read_json(path: Path) -> dict[str, Any] | None:
+    if not path.is_file():
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{path} cannot be read ({error}). Correct or replace it.") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} holds no JSON object. Correct or replace it.")
+    return content
+
+
+def _read_config(name: str, folder: Path) -> dict[str, Any]:
+    config = _read_json(folder / "config.json")
+    if config is None:
+        raise ModelError(f"{name} has no config.json. Save the model with save_pretrained().")
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise ModelError(
+            f"{name} is quantized with {str(method or 'another tool').upper()}, which is not "
+            f"supported. {_USE_THE_ORIGINAL}"
+        )
+    if str(config.get("model_type")) not in FAMILIES:
+        raise ModelError(
+            f"{name} has the architecture {config.get('model_type')!r}, which is not supported. "
+            f"Use one of {', '.join(FAMILIES)}, or host it as your own module through `factory`."
+        )
+    if config.get("auto_map"):
+        raise ModelError(
+            f"{name} brings code of its own (auto_map), which is never run. Remove auto_map from "
+            f"a copy if it is a plain {config['model_type']} model."
+        )
+    return config
+
+
+def _refuse_formats(name: str, files: list[str], allow_pickle: bool) -> None:
+    """Raises unless `files` hold weights that may be read."""
+    suffixes = {Path(file).suffix.lower() for file in files}
+    if ".safetensors" in suffixes or (allow_pickle and ".bin" in suffixes):
+        return
+    if ".gguf" in suffixes:
+        raise ModelError(
+            f"{name} is in the GGUF format, which is not supported. {_USE_THE_ORIGINAL}"
+        )
+    if ".bin" in suffixes:
+        raise ModelError(
+            f"{name} has only pickled weights (pytorch_model.bin), and a server loads only "
+            "safetensors. Convert its folder with `warmserve quantize MODEL --out DIR`."
+        )
+    found = ", ".join(sorted(suffixes & {".onnx", ".h5", ".msgpack", ".pt", ".pth", ".ckpt"}))
+    raise ModelError(
+        f"{name} has no safetensors weights{f' (only {found})' if found else ''}. "
+        "Save the model with transformers' save_pretrained()."
+    )
+
+
+def _download(name: str, allow_pickle: bool) -> Path:
+    """Small files come first, so that an unsupported model is refused before its weights move."""
+    from huggingface_hub import HfApi, snapshot_download
+
+    def fetch(*patterns: str) -> Path:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+
+    try:
+        folder = fetch("*.json", "*.jinja", "merges.txt")
+        if not (folder / "config.json").is_file():
+            _refuse_formats(name, HfApi().list_repo_files(name), allow_pickle)
+        _read_config(name, folder)
+        folder = fetch("model*.safetensors", "warmserve*.safetensors")
+        if not any(folder.glob("*.safetensors")):
+            _refuse_formats(name, HfApi().list_repo_files(name), allow_pickle)
+            folder = fetch("pytorch_model*.bin")
+    except ModelError:
+        raise
+    except Exception as error:  # The hub's client has no one base class for its errors.
+        raise ModelError(
+            f"{name} is no folder here, and could not be fetched from the hub "
+            f"({type(error).__name__}). Check the name; a gated or private model needs HF_TOKEN."
+        ) from error
+    return folder

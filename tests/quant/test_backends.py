@@ -1,0 +1,223 @@
+"""Each back end and instruction set against `reference`, operator by operator."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from quant import system
+from quant.backends import choose
+from quant.backends.base import BLOCK_SIZE, AttentionShape, Step
+from quant.backends.check import check
+from quant.backends.native import build
+from quant.backends.native.backend import NativeBackend
+from quant.backends.onednn import OnednnBackend, operands_for
+from quant.backends.reference import ACTIVATIONS, ReferenceBackend, ReferenceLinear
+from quant.errors import BackendError
+from quant.layers import Layer, Norm
+from quant.models.rope import Rope
+from quant.options import LoadOptions
+from quant.schemes import quantize_layer
+
+SCHEMES = ["none", "w8", "w8a8", "w4a8"]
+INSTRUCTION_SETS = build.runnable(system.architecture(), system.cpu_features())
+
+
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
+def native(request, cache_dir):
+    return NativeBackend(cache_dir, request.param)
+
+
+@pytest.fixture(scope="module", params=[*INSTRUCTION_SETS, "onednn"])
+def backend(request, cache_dir):
+    return OnednnBackend() if request.param == "onednn" else NativeBackend(cache_dir, request.param)
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@st.composite
+def layers(draw):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    inputs, outputs, gated = (
+        draw(st.integers(2, 200)),
+        draw(st.integers(1, 150)),
+        draw(st.booleans()),
+    )
+    rows = outputs * (1 + gated)
+    kind = draw(st.sampled_from([None, "layer", "rms"]))
+    shift = torch.randn(inputs) if kind == "layer" else None
+    layer = Layer(
+        torch.randn(rows, inputs) / inputs**0.5,
+        torch.randn(rows) if draw(st.booleans()) else None,
+        kind and Norm(kind, torch.randn(inputs), shift, 1e-5),
+        draw(st.sampled_from(list(ACTIVATIONS))),
+        gated,
+    )
+    return quantize_layer(layer, draw(st.sampled_from(SCHEMES)))
+
+
+@settings(max_examples=120)
+@given(
+    layer=layers(),
+    rows=st.sampled_from([1, 2, 3, 4, 5, 6, 7, 13, 120, 530]),
+    residual=st.booleans(),
+)
+def test_linear_of_any_size_matches_the_reference(backend, layer, rows, residual):
+    x = torch.randn(rows, layer.in_features)
+    added = torch.randn(rows, layer.out_features) if residual else None
+    expected = ReferenceBackend(backend.activation_limit).linear(layer)(x, added)
+    errors = ((backend.linear(layer)(x, added) - expected).abs() / (1 + expected.abs())).amax(1)
+    # An activation within a float's last bit of a tie may round the other way, in a rare row.
+    allowed = 1 + rows // 25 if layer.scheme in ("w8a8", "w4a8") else 0
+    assert (errors > 1e-4).sum() <= allowed
+    assert errors.max() < 0.1
+
+
+@settings(max_examples=40)
+@given(layer=layers())
+def test_a_row_is_bit_identical_in_any_company(native, layer):
+    linear, x = native.linear(layer), torch.randn(131, layer.in_features)
+    x[40] = torch.nan
+    whole = linear(x)
+    assert whole[40].isnan().all()
+    for threads, size in [(1, 1), (2, 3), (5, 17)]:
+        torch.set_num_threads(threads)
+        parts = torch.cat([linear(part) for part in x.split(size)])
+        torch.testing.assert_close(parts, whole, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("scheme", ["none", "w8", "w8a8"])
+def test_a_table_gives_back_its_rows(backend, scheme):
+    weight, ids = torch.randn(77, 100), torch.tensor([76, 0, 33], dtype=torch.int32)
+    table = backend.linear(quantize_layer(Layer(weight, table=True), scheme))
+    torch.testing.assert_close(table.lookup(ids), weight[ids], atol=0.04, rtol=0)
+    with pytest.raises(IndexError):
+        table.lookup(ids + 1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "queries", "heads", "dim"), [(197, 197, 2, 64), (17, 2, 3, 10), (1, 1, 1, 80)]
+)
+def test_attention_matches_the_reference(native, tokens, queries, heads, dim):
+    qkv = 2 * torch.randn(2, tokens, 3 * heads * dim, generator=torch.Generator().manual_seed(0))
+    actual = native.attention(qkv, heads, queries)
+    torch.testing.assert_close(
+        actual, ReferenceBackend().attention(qkv, heads, queries), atol=5e-5, rtol=0
+    )
+    torch.set_num_threads(7)
+    assert torch.equal(native.attention(qkv[1:], heads, queries), actual[1:])
+
+
+def attend_in_chunks(backend, shape, qkv, chunk_sizes):
+    """Feeds two sequences side by side, over shuffled blocks that start out as NaN."""
+    length, blocks = qkv.shape[1], -(-qkv.shape[1] // BLOCK_SIZE)
+    random = torch.Generator().manual_seed(1)
+    qk_norm = torch.randn(2, shape.head_dim, generator=random) if shape.eps else None
+    attention = backend.paged_attention(shape, 2 * blocks, qk_norm)
+    attention.cache.fill_(torch.nan)
+    tables = torch.randperm(2 * blocks, generator=random).view(2, blocks).int()
+    rope = Rope(tuple(0.5**i for i in range(shape.head_dim // 2))).table(length)
+    outputs, start = [], 0
+    for size in itertools.cycle(chunk_sizes):
+        size = min(size, length - start)
+        if not size:
+            return torch.cat(outputs, 1)
+        padding = torch.full((3, qkv.shape[2]), torch.nan)
+        tokens = torch.cat([*qkv[:, start : start + size], padding])
+        positions = torch.cat([torch.arange(start, start + size).repeat(2), torch.zeros(3)]).int()
+        step = Step(positions, torch.tensor([0, size, 2 * size]).int(), tables)
+        outputs.append(attention(tokens, step, rope)[:-3].view(2, size, -1))
+        start += size
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        AttentionShape(9, 3, 64, window=0, scale=0.125, eps=0.0),
+        AttentionShape(7, 1, 24, window=21, scale=0.2, eps=1e-6),
+        AttentionShape(2, 2, 128, window=1, scale=0.1, eps=0.0),
+    ],
+)
+def test_paged_attention_matches_the_reference_however_it_is_chunked(native, shape):
+    width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+    qkv = torch.randn(2, 150, width, generator=torch.Generator().manual_seed(0))
+    whole = attend_in_chunks(native, shape, qkv, [150])
+    expected = attend_in_chunks(ReferenceBackend(), shape, qkv, [150])
+    torch.testing.assert_close(whole, expected, atol=2e-3, rtol=0)
+    for threads, sizes in [(1, [1]), (3, [37, 2, 1, 16])]:
+        torch.set_num_threads(threads)
+        assert torch.equal(attend_in_chunks(native, shape, qkv, sizes), whole)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_start_up_check_passes(backend, scheme):
+    check(backend, scheme)
+
+
+class Saturating(ReferenceLinear):
+    """What vpmaddubsw makes of 8-bit activations."""
+
+    def product(self, x):
+        pairs = ((x[:, None] + 128) * self.weight).unflatten(-1, (-1, 2)).sum(-1)
+        return pairs.clamp(-32768, 32767).sum(-1) - 128.0 * self.weight.sum(1)
+
+
+def test_a_back_end_that_saturates_is_refused_and_auto_passes_it_over(monkeypatch):
+    monkeypatch.setattr(NativeBackend, "linear", lambda self, layer: Saturating(layer, 127))
+    with pytest.raises(BackendError, match=r"native back end is wrong here: its w8a8 product"):
+        choose.choose(LoadOptions(backend="native"), "w8a8")
+    backend, reason = choose.choose(LoadOptions(device="cpu"), "w8a8")
+    assert backend.name == "onednn"
+    assert "native back end is wrong" in reason
+
+
+def test_auto_takes_the_faster_one_and_says_why(monkeypatch):
+    monkeypatch.setattr(choose, "time_backends", lambda *_: {"native": 3e-4, "onednn": 1e-4})
+    backend, reason = choose.choose(LoadOptions(device="cpu"), "w8a8")
+    assert backend.name == "onednn"
+    assert "native 300 µs, onednn 100 µs" in reason
+
+
+def test_a_missing_compiler_gets_one_line(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(
+        BackendError, match=r"^The C\+\+ compiler no-such-compiler .* Install g\+\+[^\n]*$"
+    ):
+        choose.choose(LoadOptions(device="cpu"), "w8a8")
+
+
+def test_onednn_operands_suit_each_architecture():
+    assert operands_for("aarch64", frozenset({"asimddp"})).dtype == torch.int8
+    old, new = (operands_for("x86_64", frozenset({name})) for name in ("avx2", "avx512_vnni"))
+    assert (old.dtype, old.limit, new.dtype, new.limit) == (torch.uint8, 63, torch.uint8, 127)
+
+
+def test_onednn_is_handed_its_operand_type_for_every_shape(monkeypatch):
+    seen, real = set(), torch.ops.onednn.qlinear_pointwise
+    monkeypatch.setattr(
+        torch.ops.onednn, "qlinear_pointwise", lambda x, *rest: seen.add(x.dtype) or real(x, *rest)
+    )
+    layer = quantize_layer(Layer(torch.randn(20, 64)), "w8a8")
+    for architecture, dtype in [("aarch64", torch.int8), ("x86_64", torch.uint8)]:
+        seen.clear()
+        linear = OnednnBackend(replace(operands_for(architecture, frozenset()), limit=63)).linear(
+            layer
+        )
+        for rows in (1, 5, 40):
+            linear(torch.randn(rows, 64))
+        assert seen == {dtype}
+
+
+def test_the_best_instruction_set_is_chosen_by_the_cpus_features():
+    assert build.runnable("aarch64", frozenset({"asimddp"})) == ["neon_dotprod", "neon", "plain"]
+    assert build.runnable("aarch64", frozenset())[0] == "neon"
+    assert build.runnable("x86_64", frozenset({"avx2", "fma", "f16c", "avx512f"}))[0] == "avx2"
+    assert build.runnable("riscv64", frozenset()) == ["plain"]

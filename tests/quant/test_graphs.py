@@ -1,0 +1,148 @@
+"""Warm compilation: what is compiled when, what is reported, and what stays guarded."""
+
+import pytest
+import torch
+from torch import nn
+
+from quant import events
+from quant.compile.graphs import GUARD_SAMPLE_PERIOD
+from quant.errors import ModelError, UnwarmedShapeError
+from quant.options import LoadOptions
+from quant.runners.decoder import Chunk, DecoderRunner
+from quant.runners.vision import VisionRunner
+from quant.runtime import Runtime
+from quant.source import Source
+
+
+class Scale(nn.Module):
+    def __init__(self, factor, shift):
+        super().__init__()
+        self.factor = factor
+        self.register_buffer("shift", torch.tensor(shift))
+
+    def forward(self, x):
+        return x * self.factor + self.shift
+
+
+def compiled(*modules, **options):
+    seen = []
+    runtime = Runtime(LoadOptions(backend="reference", **options), seen.append)
+    return runtime.compile(modules, runtime.cache_for("test"), buckets=2), runtime, seen
+
+
+def of(kind, seen):
+    return [event for event in seen if isinstance(event, kind)]
+
+
+def test_modules_of_one_class_with_different_constants_stay_right():
+    x = torch.ones(2)
+    first, second = compiled(Scale(2, 0.0))[0], compiled(Scale(3, 0.0))[0]
+    chain = compiled(Scale(2, 1.0), Scale(2, 5.0), Scale(10, 0.0))[0]
+    for _ in range(2):
+        assert [first(x)[0], second(x)[0], chain(x)[0]] == [2, 3, 110]
+
+
+def test_a_new_shape_is_reported_once_with_its_failed_guard():
+    graphs, runtime, seen = compiled(Scale(2, 0.0), Scale(3, 0.0))
+    graphs(torch.ones(1))
+    runtime.mark_ready()
+    for _ in range(2):
+        graphs(torch.ones(1))
+        assert graphs(torch.ones(4)).tolist() == [6] * 4
+    [event] = of(events.Recompiled, seen)
+    assert (event.reason, event.shape) == ("new_shape", "float32[4]")
+    assert "expected 1, actual 4" in event.guard
+    assert event.seconds > 0
+    assert of(events.Unwarmed, seen) == [events.Unwarmed("compile", "float32[4]")]
+
+
+@pytest.mark.parametrize(
+    ("x", "reason"), [(torch.ones(2).double(), "dtype"), (torch.ones(4)[::2], "stride")]
+)
+def test_guards_on_inputs_are_kept(x, reason):
+    graphs, runtime, seen = compiled(Scale(2, 0.0))
+    graphs(torch.ones(2))
+    runtime.mark_ready()
+    assert graphs(x).dtype == x.dtype
+    assert [event.reason for event in of(events.Recompiled, seen)] == [reason]
+
+
+def test_a_change_of_torchs_state_is_reported():
+    graphs, runtime, seen = compiled(Scale(2, 0.0))
+    graphs(torch.ones(2))
+    runtime.mark_ready()
+    with torch.autocast("cpu"):
+        graphs(torch.ones(2))
+    assert [event.reason for event in of(events.Recompiled, seen)] == ["global_state"]
+
+
+def test_more_shapes_than_torchs_own_limit_compile():
+    graphs, runtime, seen = compiled(Scale(2, 0.0))
+    runtime.mark_ready()
+    for size in range(1, 41):
+        graphs(torch.ones(size))
+    assert [event.reason for event in of(events.Recompiled, seen)] == ["first_call"] + 39 * [
+        "new_shape"
+    ]
+
+
+def test_an_unwarmed_shape_can_run_eagerly_or_be_refused():
+    graphs, runtime, seen = compiled(Scale(2, 1.0), on_unwarmed="eager")
+    runtime.mark_ready()
+    assert graphs(torch.ones(1)).tolist() == [3]
+    assert seen == [events.Unwarmed("eager", "float32[1]")]
+
+    graphs, runtime, seen = compiled(Scale(2, 1.0), on_unwarmed="refuse")
+    runtime.mark_ready()
+    with pytest.raises(UnwarmedShapeError, match=r"float32\[1\]"):
+        graphs(torch.ones(1))
+    assert seen == [events.Unwarmed("refuse", "float32[1]")]
+
+
+def test_guard_time_is_sampled():
+    graphs, _, seen = compiled(Scale(2, 0.0))
+    for _ in range(1 + 2 * GUARD_SAMPLE_PERIOD):
+        graphs(torch.ones(1))
+    assert [event.seconds > 0 for event in of(events.GuardsTimed, seen)] == [True, True]
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def test_a_graph_break_names_the_line():
+    with pytest.raises(ModelError, match=r"test_graphs.py:\d+ \(return x if x.sum\(\) > 0"):
+        compiled(Branching())[0](torch.ones(2))
+
+
+def test_compiled_images_are_bit_identical_in_any_batch_and_compile_no_more(tiny_vit):
+    seen = []
+    runtime = Runtime(LoadOptions(backend="native"), seen.append)
+    runner = VisionRunner(Source.open(tiny_vit), runtime, [1, 4], "mean")
+    runner(torch.zeros(1, 3, 32, 32))
+    runner(torch.zeros(4, 3, 32, 32))
+    runtime.mark_ready()
+    pixels = torch.randn(4, 3, 32, 32)
+    together = runner(pixels)
+    alone = [torch.cat(rows) for rows in zip(*map(runner, pixels.split(1)), strict=True)]
+    assert all(map(torch.equal, together, alone))
+    assert not of(events.Recompiled, seen)
+
+
+def test_compiled_steps_equal_eager_ones(tiny_llama):
+    def logits(on_unwarmed):
+        runtime = Runtime(LoadOptions(backend="native", on_unwarmed=on_unwarmed))
+        runtime.mark_ready()
+        runner = DecoderRunner(
+            Source.open(tiny_llama),
+            runtime,
+            num_blocks=2,
+            max_context=16,
+            max_sequences=2,
+            max_tokens=8,
+        )
+        runner.forward([Chunk([1, 2, 3], 0, [1], 0), Chunk([4, 5, 6, 7], 0, [0], 0)])
+        return runner.logits(runner.forward([Chunk([8], 4, [0], 1), Chunk([9] * 5, 3, [1], 2)]))
+
+    assert torch.equal(logits("compile"), logits("eager"))
