@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+CPP := $(shell find quant tests -name '*.cpp' -o -name '*.h')
+
+.PHONY: install demo test test-deploy lint format stubs peers
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python scripts/demo.py
+
+test: install
+	$(BIN)/pytest -q --ignore=tests/deploy
+
+# Needs the tools of scripts/install_deploy_tools.sh. CRDS names a folder of CRD schemas.
+test-deploy: install
+	PATH="$(CURDIR)/.tools/bin:$$PATH" CRDS="$(CRDS)" $(BIN)/pytest -q tests/deploy
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run -Werror $(CPP)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_stubs.py --check
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+stubs: install
+	$(BIN)/python scripts/generate_stubs.py
+
+peers: install
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[peers]'
