@@ -7,6 +7,7 @@ its status code. Nothing is retried: `Unavailable` is the one that is safe to tr
 import asyncio
 import json
 import os
+import re
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ _ERRORS: dict[str, type[errors.ServeError]] = {
 }
 # We never read a call after cancelling it, so this comes from a server that is closing.
 _ERRORS["CANCELLED"] = errors.Unavailable
+_NO_CONNECTION = re.compile("failed to connect|all backends failing|resolving|DNS resolution")
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class _Base:
         except grpc.RpcError as error:
             kind = _ERRORS.get(error.code().name, errors.ServeError)
             message = error.details() or error.code().name
-            if message.startswith(("failed to connect", "errors resolving", "DNS resolution")):
+            if kind is errors.Unavailable and _NO_CONNECTION.search(message):
                 message = (
                     f"Cannot reach {self._address}. Is a server running there, with the same TLS "
                     f"settings? ({message})"
