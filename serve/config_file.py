@@ -45,8 +45,7 @@ class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            documents = yaml.compose_all(self._read(), yaml.SafeLoader)
-            roots = [root for root in documents if root.tag != _NULL]
+            roots = [root for root in _compose(self._read()) if root.tag != _NULL]
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             where = f"{path}, line {mark.line + 1}" if mark else path
@@ -56,6 +55,7 @@ class ConfigFile:
         if len(roots) > 1:
             raise InvalidArgument(f"{self.where(roots[1])}: a second document; remove the ---")
         self.root: yaml.Node = roots[0] if roots else yaml.MappingNode("", [])
+        self._refuse_loops(self.root, ())
 
     def where(self, node: yaml.Node) -> str:
         return f"{self.path}, line {node.start_mark.line + 1}"
@@ -96,6 +96,14 @@ class ConfigFile:
             problem = getattr(error, "problem", error)
             raise InvalidArgument(f"{self.where(node)}: {problem}") from None
 
+    def _refuse_loops(self, node: yaml.Node, parents: tuple[yaml.Node, ...]) -> None:
+        if node in parents:
+            raise InvalidArgument(f"{self.where(node)}: an alias refers to its own parent")
+        if isinstance(node, yaml.CollectionNode):
+            for item in node.value:
+                for child in item if isinstance(item, tuple) else [item]:
+                    self._refuse_loops(child, (*parents, node))
+
     def _read(self) -> str:
         try:
             with self.path.open("rb") as file:
@@ -111,13 +119,15 @@ class ConfigFile:
             text = data.decode("cp1252", errors="replace")
         # YAML takes only plain spaces around its structure, but editors and web pages give others.
         text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a\x00").replace("\xa0", " ")
-        return text.expandtabs(8) if self._needs_spaces(text) else text
+        return re.sub(r"\A\s*```\w*$|^```\s*\Z", "", text, flags=re.MULTILINE)
 
-    @staticmethod
-    def _needs_spaces(text: str) -> bool:
-        """Whether it has tabs that YAML refuses. Those inside a template are left alone."""
+
+def _compose(text: str) -> list[yaml.Node]:
+    """YAML refuses tabs. Where it does, they are as wide as makes the file line up."""
+    errors = []
+    for attempt in (text, *(text.expandtabs(width) for width in (2, 4, 8) if "\t" in text)):
         try:
-            list(yaml.scan(text))
-        except yaml.YAMLError:
-            return "\t" in text
-        return False
+            return list(yaml.compose_all(attempt, yaml.SafeLoader))
+        except yaml.YAMLError as error:
+            errors.append(error)
+    raise errors[0]

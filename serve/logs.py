@@ -5,7 +5,7 @@ import logging
 import sys
 from datetime import UTC, datetime
 
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "_ray_timestamp_ns"}
 
 
 def _extras(record: logging.LogRecord) -> dict[str, object]:

@@ -133,7 +133,7 @@ class ModelSettings(ModelOptions):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        if not 0 < len(name) <= MAX_NAME_LENGTH or re.search(r"[\x00-\x1f\ud800-\udfff]", name):
             raise ValueError(f"give 1 to {MAX_NAME_LENGTH} printable characters")
         return name
 

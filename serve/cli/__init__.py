@@ -6,6 +6,7 @@ import sys
 import typer
 
 from quant.errors import QuantError
+from serve.cli import remote
 from serve.cli.run import run
 from serve.errors import ServeError
 
@@ -15,13 +16,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)
 app.command()(run)
-if importlib.util.find_spec("serve.cli.remote"):
-    from serve.cli import remote
-
-    for command in ["classify", "embed", "generate", "status", "load", "unload", "scale"]:
-        app.command()(getattr(remote, command))
+app.command()(remote.classify)
+app.command()(remote.embed)
+app.command()(remote.generate)
+app.command()(remote.status)
+app.command()(remote.load)
+app.command()(remote.unload)
+app.command()(remote.scale)
 if importlib.util.find_spec("serve.cli.local"):
     from serve.cli import local
 

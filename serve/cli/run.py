@@ -62,7 +62,7 @@ def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
 def run(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="MODEL...", help="A hub id, a folder, or NAME=either."),
+        typer.Argument(metavar="MODEL", help="A hub id, a folder, or NAME=either."),
     ] = None,
     config_file: Annotated[
         Path | None,

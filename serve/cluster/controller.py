@@ -294,14 +294,14 @@ class Controller:
         actor, serial = _find_actor(replica), -1
         while True:
             asked_at = time.time()
-            call = asyncio.wrap_future(actor.report.remote(serial).future())
+            call: asyncio.Future[Report] = actor.report.remote(serial).as_future()
             try:
                 while not (await asyncio.wait([call], timeout=TICK_SECONDS))[0]:
                     if problem := self._overdue(version, replica, time.time() - asked_at):
                         return problem
             finally:
                 call.cancel()
-            report: Report = call.result()
+            report = call.result()
             serial = report.serial
             if version.description is None and report.status.info is not None:
                 version.description = await actor.describe.remote()

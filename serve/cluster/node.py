@@ -128,8 +128,8 @@ def _start(folder: Path, head: str | None, cpus: int) -> str:
     from ray._private.parameter import RayParams
 
     class LeanNode(Node):
-        def start_api_server(self, **options: object) -> None:  # type: ignore[override]
-            self._webui_url = ""  # type: ignore[assignment]
+        def start_api_server(self, **options: object) -> None:
+            self._webui_url = ""
 
     logging.getLogger("ray").setLevel(logging.ERROR)
     parameters = RayParams(
@@ -145,7 +145,7 @@ def _start(folder: Path, head: str | None, cpus: int) -> str:
         max_worker_port=0,
         no_monitor=True,
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
     )
     return LeanNode(parameters, head=head is None, shutdown_at_exit=False).gcs_address
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from serve import tracing
 from serve.cluster.connection import Connection
 from serve.cluster.messages import Order, VersionView, View, version_key
 from serve.cluster.pool import Pool
@@ -71,14 +70,8 @@ class ServedModel:
     ) -> BatchReply:
         """Run rows in batches shared with others. Cancelling drops those that have not begun."""
         reply = await self._batcher.run(rows, request_id)
-        stages = {
-            "decode": decode_seconds,
-            "queue": reply.queue_seconds,
-            "transport": reply.transport_seconds,
-            "compute": reply.compute_seconds,
-        }
-        self._metrics.observe_stages(reply.replica, stages)
-        tracing.record_stages(stages, replica=reply.replica, batch_size=reply.batch_size)
+        stages = (reply.queue_seconds, reply.transport_seconds, reply.compute_seconds)
+        self._metrics.observe_stages(reply.replica, (decode_seconds, *stages), reply.batch_size)
         return reply
 
     def generate(

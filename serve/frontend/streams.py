@@ -10,7 +10,6 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from serve import tracing
 from serve.cluster.messages import ReplicaLost, merge_update
 from serve.cluster.pool import Link, Pool
 from serve.engines.messages import TextRequest, TextUpdate
@@ -136,51 +135,43 @@ class Streams:
         on_replica: Callable[[str], None] | None,
     ) -> AsyncGenerator[TextUpdate, None]:
         """Yields updates up to the one with a finish reason. Closing it cancels the request."""
-        tokens = list(request.generated)
-        queued = computed = 0.0  # Before the replica that has it now.
-        cached_tokens: int | None = None
+        whole = TextUpdate(request.id, tokens=list(request.generated))  # On all replicas so far.
         for resumes in range(MAX_RESUMES + 1):
+            self._metrics.retries.inc(resumes > 0)
             asked_at = time.monotonic()
             link = await self._pick(verify=resumes > 0)
             if on_replica is not None:
                 on_replica(link.id)
             channel = self._channel(link)
-            stream = channel.open(replace(request, generated=list(tokens)))
-            queued += stream.opened_at - asked_at
+            stream = channel.open(replace(request, generated=list(whole.tokens)))
+            whole.queue_seconds += stream.opened_at - asked_at
+            queued, computed = whole.queue_seconds, whole.compute_seconds
             update = None
             try:
-                while True:
+                while update is None or update.finish_reason is None:
                     update = await stream.take()
                     if update.error is not None:
                         raise update.error
-                    if cached_tokens is None:
-                        cached_tokens = update.cached_tokens
-                    tokens += update.tokens
-                    there = update.queue_seconds + update.compute_seconds
-                    update.id, update.cached_tokens = request.id, cached_tokens
-                    update.queue_seconds += queued
-                    update.compute_seconds += computed
-                    if update.finish_reason is None:
-                        yield update
-                        continue
-                    stages = {
-                        "decode": decode_seconds,
-                        "queue": update.queue_seconds,
-                        "transport": max(0.0, stream.heard_at - stream.opened_at - there),
-                        "compute": update.compute_seconds,
-                    }
-                    self._metrics.observe_stages(link.id, stages)
-                    tracing.record_stages(stages, replica=link.id)
+                    if not whole.tokens:
+                        whole.cached_tokens = update.cached_tokens
+                    whole.tokens += update.tokens
+                    whole.queue_seconds = update.queue_seconds = queued + update.queue_seconds
+                    whole.compute_seconds = computed + update.compute_seconds
+                    update.compute_seconds = whole.compute_seconds
+                    update.id, update.cached_tokens = request.id, whole.cached_tokens
                     yield update
-                    return
+                return
             except ReplicaLost:
-                if update is not None:
-                    queued, computed = update.queue_seconds, update.compute_seconds
-                    sampling = replace(request.sampling, prompt_logprobs=None)  # They were sent.
-                    request = replace(request, sampling=sampling)
-                self._metrics.retries.inc(resumes < MAX_RESUMES)
+                if update is not None:  # The prompt's log-probabilities came with the first.
+                    sampling = replace(request.sampling, prompt_logprobs=None)
+                    request, update = replace(request, sampling=sampling), None
             finally:
                 channel.close(stream)
+                if update is not None:
+                    there = whole.queue_seconds + whole.compute_seconds - queued - computed
+                    transport = max(0.0, stream.heard_at - stream.opened_at - there)
+                    stages = (decode_seconds, whole.queue_seconds, transport, whole.compute_seconds)
+                    self._metrics.observe_stages(link.id, stages, update.batch_size)
         message = (
             f"{MAX_RESUMES + 1} replicas were lost while they ran this request. "
             "It may be the cause, so it is not tried again"

@@ -1,12 +1,13 @@
 """What happens in a model's replicas: compiles, kernel caches, batches, steps and stages."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Sequence
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from quant import events
 from quant.options import OnUnwarmed
+from serve import tracing
 from serve.cluster.messages import BatchRan, ReplicaEvent
 from serve.engines.messages import StepStats
 
@@ -121,9 +122,12 @@ class ModelMetrics:
                 case events.Unwarmed():
                     families.unwarmed.labels(name, event.action).inc()
 
-    def observe_stages(self, replica: str, seconds: Mapping[str, float]) -> None:
+    def observe_stages(self, replica: str, seconds: Sequence[float], batch_size: int) -> None:
+        """One request's time in each of `STAGES`. It goes into the request's trace too."""
+        stages = dict(zip(STAGES, seconds, strict=True))
         for stage, histogram in self.stages_of(replica).items():
-            histogram.observe(seconds[stage])
+            histogram.observe(stages[stage])
+        tracing.record_stages(stages, replica=replica, batch_size=batch_size)
 
     def stages_of(self, replica: str) -> dict[str, Histogram]:
         if replica not in self._stages:

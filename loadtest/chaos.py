@@ -1,0 +1,236 @@
+"""`warmserve-loadtest chaos`: faults on a local cluster under load, with every answer checked."""
+
+import functools
+import io
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import typer
+from PIL import Image
+from rich.console import Console
+from rich.table import Table
+
+from loadtest.processes import LocalCluster, ServerProcess, wait_for
+from serve.client import Client
+from serve.errors import InvalidArgument, ServeError
+
+DEFAULT_MODELS = ("google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct")
+REPLICAS = 2
+CASES = 6  # Different requests for each model, so that another's answer would show.
+DEADLINE_SECONDS = 600.0  # A request that takes longer has hung.
+
+Request = Callable[[Client], object]
+
+
+@dataclass
+class Outcome:
+    """What clients saw from just before a fault until the cluster was whole again."""
+
+    fault: str
+    answers: int = 0
+    wrong: int = 0
+    errors: list[str] = field(default_factory=list)
+    slowest_seconds: float = 0.0
+    recovery_seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return self.answers > 0 and not self.wrong and not self.errors
+
+
+class Experiment(ExitStack):
+    """Two worker nodes, two frontends, and two replicas of each model. Leaving it ends them all."""
+
+    def __init__(self, *arguments: object, max_tokens: int = 32) -> None:
+        """`arguments` are those of `warmserve run`."""
+        super().__init__()
+        # Only `native` promises the same bits in any batch and on any replica.
+        self.arguments = (*arguments, f"--replicas={REPLICAS}", "--backend=native", "--threads=1")
+        self._max_tokens = max_tokens
+        self.frontends: list[ServerProcess] = []
+        self.clients: list[Client] = []
+        self._cases: dict[str, list[tuple[Request, object]]] = {}
+        self._gentle = threading.Event()
+
+    def start(self) -> None:
+        """Bring it all up, and record each request's undisturbed answer."""
+        self.cluster = self.enter_context(LocalCluster())
+        models = sum(not str(argument).startswith("-") for argument in self.arguments)
+        # One node alone has room for every replica, and for its next version.
+        self.cluster.add_nodes(2, cpus=2 * REPLICAS * models)
+        self.frontends = [self.cluster.add_frontend(*self.arguments) for _ in range(2)]
+        for frontend in self.frontends:
+            frontend.wait_until_ready()
+            client = Client(frontend.address, timeout=DEADLINE_SECONDS)
+            self.clients.append(self.enter_context(client))
+        for model in self.models():
+            requests = [self._request(model, seed) for seed in range(CASES)]
+            self._cases[model.name] = [(request, request(self.clients[0])) for request in requests]
+
+    def models(self) -> Sequence[Any]:
+        return self.clients[0].status().models
+
+    def suffer(self, fault: str) -> Outcome:
+        with self._load(fault) as outcome:
+            wait_for(lambda: outcome.answers >= CASES or outcome.errors, "the load to begin")
+            start = time.monotonic()
+            FAULTS[fault](self)
+            outcome.recovery_seconds = time.monotonic() - start
+            answers = outcome.answers
+            wait_for(lambda: outcome.answers >= answers + CASES or outcome.errors, "more answers")
+        return outcome
+
+    def kill_replicas(self) -> None:
+        victims = [model.replicas[0].pid for model in self.models()]
+        self._freeze(victims)
+        for pid in victims:
+            os.kill(pid, signal.SIGKILL)
+        self._wait_until_whole(without=victims)
+
+    def kill_node(self) -> None:
+        pids = [replica.pid for model in self.models() for replica in model.replicas]
+        node = self.cluster.node_of(pids[0])
+        victims = [pid for pid in pids if self.cluster.node_of(pid) is node]
+        self._freeze(victims)
+        node.stop()
+        self._wait_until_whole(without=victims)
+
+    def kill_controller(self) -> None:
+        find = functools.partial(self.cluster.head_process, "ray::Controller")
+        controller = wait_for(find, "the controller")
+        controller.kill()
+        self.clients[0].scale(self.models()[0].name, REPLICAS)  # Returns once it is back.
+        self._wait_until_whole(without=[])
+
+    def swap_models(self) -> None:
+        """A new version from the same source, so that the answers must stay the same."""
+        old = [replica.pid for model in self.models() for replica in model.replicas]
+        self._gentle.set()
+        for model in self.models():
+            self.clients[0].load(model.name)
+        self._wait_until_whole(without=old)
+
+    def _freeze(self, pids: list[int]) -> None:
+        """Let requests pile up in these processes, so that the kill is sure to catch some."""
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        time.sleep(1)
+
+    def _wait_until_whole(self, without: list[int]) -> None:
+        def whole() -> bool:
+            return all(
+                [r.state == "ready" and r.pid not in without for r in model.replicas]
+                == [True] * REPLICAS
+                for client in self.clients
+                for model in client.status().models
+            )
+
+        self._gentle.set()
+        wait_for(whole, "all replicas to be ready", DEADLINE_SECONDS)
+
+    @contextmanager
+    def _load(self, fault: str) -> Iterator[Outcome]:
+        """Two closed loops for each model on each frontend. They retry nothing."""
+        outcome, lock, stop = Outcome(fault), threading.Lock(), threading.Event()
+
+        def loop(client: Client, cases: list[tuple[Request, object]]) -> None:
+            # While replicas warm, a pause leaves them some of a small machine.
+            while not stop.wait(0.25 if self._gentle.is_set() or outcome.errors else 0):
+                request, expected = random.choice(cases)
+                start = time.monotonic()
+                try:
+                    answer = request(client)
+                except ServeError as error:
+                    outcome.errors.append(f"{error.code}: {error}")
+                    continue
+                with lock:
+                    outcome.answers += 1
+                    outcome.wrong += answer != expected
+                    outcome.slowest_seconds = max(outcome.slowest_seconds, time.monotonic() - start)
+
+        self._gentle.clear()
+        loops = 2 * list(itertools.product(self.clients, self._cases.values()))
+        threads = [threading.Thread(target=loop, args=args, daemon=True) for args in loops]
+        for thread in threads:
+            thread.start()
+        try:
+            yield outcome
+        finally:
+            stop.set()
+        for thread in threads:
+            thread.join()
+
+    def _request(self, model: Any, seed: int) -> Request:
+        name = model.name
+        if model.kind == "vision":
+            image = _noise(seed)
+            return lambda client: list(client.embed(image, model=name).embeddings[0].values)
+        if model.kind != "text":
+            raise InvalidArgument(f"chaos drives vision and text models, and {name} is neither")
+        sampling = {"temperature": seed % 2, "seed": seed, "max_tokens": self._max_tokens}
+
+        def generate(client: Client) -> object:
+            reply = client.generate(f"Chapter {seed}. It", model=name, ignore_eos=True, **sampling)
+            return reply.text, list(reply.tokens)
+
+        return generate
+
+
+FAULTS: dict[str, Callable[[Experiment], None]] = {
+    "kill a replica": Experiment.kill_replicas,
+    "kill a node": Experiment.kill_node,
+    "kill the controller": Experiment.kill_controller,
+    "swap a model": Experiment.swap_models,
+}
+
+
+def _noise(seed: int) -> bytes:
+    file = io.BytesIO()
+    Image.frombytes("RGB", (16, 16), random.Random(seed).randbytes(16 * 16 * 3)).save(file, "PNG")
+    return file.getvalue()
+
+
+def chaos(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Vision and text models, as for `warmserve run`. Default: one of each."
+        ),
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The length of each stream.")] = 32,
+) -> None:
+    """Start a local cluster, break it in four ways under load, and check every answer."""
+    console = Console()
+    table = Table("Fault", "Answers", "Wrong", "Errors", "Slowest", "Whole again after")
+    outcomes = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        suppress(KeyboardInterrupt),
+        Experiment(*(models or DEFAULT_MODELS), max_tokens=max_tokens) as experiment,
+    ):
+        console.print("Starting two nodes and two frontends, and warming the models...")
+        experiment.start()
+        for fault in FAULTS:
+            console.print(f"Under load: {fault}...")
+            try:
+                outcomes.append(experiment.suffer(fault))
+            except (TimeoutError, ServeError) as error:
+                outcomes.append(Outcome(fault, errors=[str(error)]))
+                break
+    for outcome in outcomes:
+        counts = (outcome.answers, outcome.wrong, len(outcome.errors))
+        times = (outcome.slowest_seconds, outcome.recovery_seconds)
+        table.add_row(outcome.fault, *map(str, counts), *(f"{t:.1f} s" for t in times))
+        for message in sorted(set(outcome.errors)):
+            console.print(f"{outcome.fault}: {message}", markup=False)
+    console.print(table)
+    if sum(outcome.passed for outcome in outcomes) < len(FAULTS):
+        raise typer.Exit(1)

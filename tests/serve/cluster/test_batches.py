@@ -1,0 +1,184 @@
+"""Batching, cancelling and losing replicas, seen from inside a module that does as it is told."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+from serve.client import Client
+from serve.errors import FailedPrecondition, NotFound
+from tests.servers import start_server, wait_for
+
+ECHO, WAIT, DIE, HANG_ONCE = 0, 1, 2, 3
+
+
+class Rig:
+    def __init__(self, server, folder):
+        self.server, self.folder = server, folder
+        self.admin = Client(server.address, timeout=600)
+        self.threads = ThreadPoolExecutor(16)
+
+    def send(self, command, *values, timeout=600):
+        """A future of the values that come back."""
+
+        def infer():
+            rows = triton.InferInput("input_0", [len(values), 2], "FP32")
+            rows.set_data_from_numpy(np.float32([[command, value] for value in values]))
+            with triton.InferenceServerClient(self.server.address) as client:
+                reply = client.infer("own", [rows], client_timeout=timeout)
+            return reply.as_numpy("output_0").ravel().tolist()
+
+        return self.threads.submit(infer)
+
+    def batches(self):
+        lines = (self.folder / "batches").read_text().splitlines()
+        return [sorted(map(int, line.split())) for line in lines if line != "0"]
+
+    def block(self, value):
+        """Occupy the replica until `release`."""
+        blocker = self.send(WAIT, value)
+        wait_for(lambda: [value] in self.batches(), "the blocking batch")
+        return blocker
+
+    def release(self):
+        (self.folder / "go").touch()
+
+    def wait_for_gauge(self, name, value):
+        wait_for(lambda: self.server.metrics().total(name, model="own") == value, f"{name} {value}")
+
+    def replicas(self):
+        return self.admin.status().models[0].replicas
+
+
+@pytest.fixture(scope="module")
+def shared_rig(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("obedient")
+    model = {
+        "name": "own",
+        "factory": "obedient:Obedient",
+        "factory_args": {"folder": str(folder)},
+        "python_path": str(Path(__file__).parent),
+        "inputs": [{"shape": [2]}],
+        "max_batch": 4,
+    }
+    quick = {"scheme": "none", "backend": "reference", "warm": "none", "on_unwarmed": "eager"}
+    (folder / "config.yaml").write_text(json.dumps({"models": [model], **quick}))
+    with start_server("--config", folder / "config.yaml") as server:
+        yield Rig(server, folder)
+
+
+@pytest.fixture
+def rig(shared_rig):
+    (shared_rig.folder / "batches").write_text("")
+    (shared_rig.folder / "go").unlink(missing_ok=True)
+    yield shared_rig
+    shared_rig.release()
+
+
+def test_a_replicas_logs_and_output_are_shown_once(rig):
+    rig.server.wait_for_log("built by its factory")
+    for text in ("built by its factory", "on the reference back end", "of a limit of"):
+        assert sum(text in line for line in rig.server.log().splitlines() if "[own-1]" in line) == 1
+
+
+def test_one_batch_travels_while_one_runs_and_the_rest_wait_to_fill_the_next(rig):
+    replies = [rig.block(1), rig.send(ECHO, 2)]
+    rig.wait_for_gauge("admitted_requests", 2)
+    replies += [rig.send(ECHO, value) for value in (3, 4, 5, 6)]
+    rig.wait_for_gauge("queue_depth", 4)
+    rig.release()
+    assert [reply.result() for reply in replies] == [[1], [2], [3], [4], [5], [6]]
+    assert rig.batches() == [[1], [2], [3, 4, 5, 6]]
+
+
+def test_a_request_larger_than_a_batch_comes_back_in_order(rig):
+    assert rig.send(ECHO, *range(1, 11)).result() == list(range(1, 11))
+
+
+def test_requests_past_their_deadline_are_not_computed(rig):
+    blocker = rig.block(1)
+    travelled = rig.send(ECHO, 2, timeout=2)
+    rig.wait_for_gauge("admitted_requests", 2)
+    queued = rig.send(ECHO, 3, timeout=1)
+    for late in (travelled, queued):
+        assert "DEADLINE_EXCEEDED" in late.exception().status()
+    rig.wait_for_gauge("admitted_requests", 1)
+    kept = rig.send(ECHO, 4)
+    rig.wait_for_gauge("queue_depth", 1)
+    rig.release()
+    assert (blocker.result(), kept.result()) == ([1], [4])
+    assert rig.batches() == [[1], [4]]
+
+
+def test_a_poisonous_request_costs_two_replicas_and_its_company_nothing(rig):
+    replies = [rig.block(1), rig.send(ECHO, 2)]
+    rig.wait_for_gauge("admitted_requests", 2)
+    replies += [rig.send(ECHO, 3), rig.send(ECHO, 4)]
+    poison = rig.send(DIE, 13)
+    rig.wait_for_gauge("queue_depth", 3)
+    rig.release()
+    with pytest.raises(InferenceServerException, match=r"FAILED_PRECONDITION.*not tried again"):
+        poison.result()
+    assert [reply.result() for reply in replies] == [[1], [2], [3], [4]]
+    assert sum(13 in batch for batch in rig.batches()) == 2
+
+
+def test_a_load_that_fails_or_finds_no_room_leaves_the_old_version_serving(rig, tmp_path):
+    assert rig.send(ECHO, 1).result() == [1]
+    [before] = rig.replicas()
+    with pytest.raises(FailedPrecondition, match=r"config\.json.*still serves"):
+        rig.admin.load("own", str(tmp_path))
+    with pytest.raises(
+        FailedPrecondition, match=r"no room: a replica needs 4096 CPU.*still serves"
+    ):
+        rig.admin.load("own", cpus=4096)
+    with pytest.raises(NotFound, match="models: own"):
+        rig.admin.scale("other", 2)
+    assert rig.send(ECHO, 2).result() == [2]
+    assert [replica.pid for replica in rig.replicas()] == [before.pid]
+
+
+def test_an_old_version_finishes_its_work_while_the_new_one_serves(rig):
+    blocker = rig.block(1)
+    [old] = rig.replicas()
+    rig.admin.load("own")
+    assert rig.send(ECHO, 2).result() == [2]
+    assert old.pid in [replica.pid for replica in rig.replicas()]
+    rig.release()
+    assert blocker.result() == [1]
+    wait_for(lambda: len(rig.replicas()) == 1, "the old version to go")
+    assert rig.replicas()[0].version > old.version
+    assert rig.batches() == [[1], [2]]
+
+
+def test_scaling_routes_to_the_idle_replica_and_drains_a_busy_one(rig):
+    rig.admin.scale("own", 2)
+    blocker = rig.block(1)
+    for value in range(2, 8):
+        assert rig.send(ECHO, value).result() == [value]
+    rig.admin.scale("own", 0)
+    assert "scaled to 0" in rig.send(ECHO, 8).exception().message()
+    wait_for(lambda: len(rig.replicas()) == 1, "the idle replica to go")
+    rig.release()
+    assert blocker.result() == [1]
+    rig.admin.unload("own")
+    assert "NOT_FOUND" in rig.send(ECHO, 9).exception().status()
+    rig.admin.load("own", replicas=1)
+    assert rig.send(ECHO, 10).result() == [10]
+
+
+def test_a_replica_that_hangs_or_freezes_is_replaced_and_its_request_answered(rig):
+    rig.admin.load("own", hang_timeout=3)
+    assert rig.send(HANG_ONCE, 1).result() == [1]
+    rig.server.wait_for_log("one batch or step passed hang_timeout")
+    [replica] = rig.replicas()
+    os.kill(replica.pid, signal.SIGSTOP)
+    assert rig.send(ECHO, 2).result() == [2]
+    rig.server.wait_for_log("silent for hang_timeout")
+    wait_for(lambda: not Path(f"/proc/{replica.pid}").exists(), "the frozen process to be killed")

@@ -1,0 +1,189 @@
+"""Two worker nodes and two frontends. The tests run in order, and the last ones end the cluster."""
+
+import os
+import signal
+import threading
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from loadtest.chaos import FAULTS, Experiment
+from serve.client import Client
+from serve.errors import FailedPrecondition, Unavailable
+from tests.servers import scrape, start_server, wait_for
+
+LONG = {"model": "llama", "max_tokens": 400, "ignore_eos": True}
+SEEDED = {"temperature": 0.9, "seed": 7, "repetition_penalty": 1.2, "frequency_penalty": 0.3}
+
+
+@pytest.fixture(scope="module")
+def experiment(tiny_vit, tiny_llama):
+    models = (f"vit={tiny_vit}", f"llama={tiny_llama}")
+    few_buckets = ("--max-batch=2", "--max-step-tokens=4", "--kv-cache=8MiB")
+    with Experiment(*models, *few_buckets, "--head-timeout=14") as experiment:
+        experiment.start()
+        yield experiment
+        for frontend in experiment.frontends:
+            print(frontend.log())
+
+
+def total(experiment, name, **labels):
+    """What Prometheus's sum() over both targets gives."""
+    scrapes = map(scrape, experiment.frontends)
+    return sum(sample.value for metrics in scrapes for sample in metrics.select(name, **labels))
+
+
+def is_ready(frontend):
+    try:
+        return urllib.request.urlopen(f"{frontend.http_url}/readyz", timeout=60).status == 200
+    except urllib.error.HTTPError:
+        return False
+
+
+def test_frontends_share_replicas_that_are_spread_over_the_nodes(experiment):
+    first, second = ([m.replicas for m in client.status().models] for client in experiment.clients)
+    assert first == second
+    assert [len({replica.node_id for replica in replicas}) for replicas in first] == [2, 2]
+
+
+def test_sums_over_the_frontends_count_everything_once(experiment):
+    buckets = sum(replica.buckets for model in experiment.models() for replica in model.replicas)
+    assert total(experiment, "warmup_seconds_count") == buckets > 0
+    assert total(experiment, "replicas_ready") == total(experiment, "replica_info") == 4
+    logs = "".join(frontend.log() for frontend in experiment.frontends)
+    assert logs.count("on the native back end") == 4
+
+    before = total(experiment, "step_prefill_tokens_sum")
+    for client, length in zip(experiment.clients, (3, 7), strict=True):
+        client.generate(list(range(length)), max_tokens=2)
+    assert total(experiment, "step_prefill_tokens_sum") - before == 10
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_no_answer_is_lost_or_wrong(experiment, fault):
+    before = [total(experiment, "retries_total", model=model) for model in ("vit", "llama")]
+    outcome = experiment.suffer(fault)
+    assert outcome.passed, outcome
+    retried = [total(experiment, "retries_total", model=model) for model in ("vit", "llama")]
+    caught = [now > then for now, then in zip(retried, before, strict=True)]
+    assert caught == [fault in ("kill a replica", "kill a node")] * 2
+
+
+def assert_streams_survive(frontend, client, prompt, **options):
+    """Kill every replica while a greedy and a seeded stream are partly sent."""
+    samplings = [options, options | SEEDED]
+    expected = [client.generate(prompt, **sampling) for sampling in samplings]
+
+    def kill():
+        for replica in next(m for m in client.status().models if m.kind == "text").replicas:
+            os.kill(replica.pid, signal.SIGKILL)
+
+    def read(sampling, begun):
+        stream = client.stream(prompt, **sampling)
+        first = next(stream)
+        begun.wait()
+        return [first, *stream]
+
+    def both_were_resumed():
+        before = scrape(frontend).total("retries_total")
+        with ThreadPoolExecutor(2) as threads:
+            streams = list(threads.map(read, samplings, [threading.Barrier(2, kill)] * 2))
+        for replies, whole in zip(streams, expected, strict=True):
+            assert [token for reply in replies for token in reply.tokens] == list(whole.tokens)
+            assert "".join(reply.text for reply in replies) == whole.text
+            assert sum(bool(reply.prompt_logprobs) for reply in replies) == 1
+        return scrape(frontend).total("retries_total") - before == 2
+
+    wait_for(both_were_resumed, "a kill that comes before the streams end")
+
+
+def test_streams_go_on_from_the_tokens_already_sent(experiment):
+    experiment.clients[0].scale("llama", 1)
+    wait_for(lambda: all(len(m.replicas) == m.replicas_wanted for m in experiment.models()), "one")
+    frontend, client = experiment.frontends[0], experiment.clients[0]
+    assert_streams_survive(frontend, client, "Once", prompt_logprobs=0, **LONG)
+
+
+@pytest.mark.real
+def test_streams_of_a_real_model_go_on_unchanged():
+    uncompiled = ("--backend=native", "--warm=none", "--on-unwarmed=eager", "--max-context=256")
+    with (
+        start_server("HuggingFaceTB/SmolLM2-135M-Instruct", *uncompiled) as server,
+        Client(server.address, timeout=900) as client,
+    ):
+        prompt = [{"role": "user", "content": "Why is the sky blue?"}]
+        assert_streams_survive(
+            server, client, prompt, prompt_logprobs=0, max_tokens=48, ignore_eos=True
+        )
+
+
+def test_a_model_that_cannot_be_placed_says_why(experiment):
+    with pytest.raises(FailedPrecondition, match=r"needs 1 CPU and 1 GPU.* and 0 GPU"):
+        experiment.clients[0].load("vit", device="cuda", placement_timeout=1)
+
+
+def test_a_new_frontend_changes_nothing_and_a_higher_revision_does(experiment, tiny_vit):
+    def replicas():
+        return {model.name: [r.pid for r in model.replicas] for model in experiment.models()}
+
+    before = replicas()
+    with experiment.cluster.add_frontend(f"vit={tiny_vit}", "--scheme=w8") as frontend:
+        frontend.wait_until_ready()
+        assert "vit keeps the settings" in frontend.log()
+    assert frontend.process.returncode == 0
+    assert replicas() == before
+
+    only_vit = [a for a in experiment.arguments if not a.startswith("llama=")]
+    with experiment.cluster.add_frontend(*only_vit, "--replicas=1", "--revision=1") as frontend:
+        wait_for(lambda: replicas() == before | {"vit": before["vit"][:1]}, "the roll-out")
+
+
+def test_sigterm_under_load_loses_no_accepted_request(experiment):
+    frontend, client = experiment.frontends[0], experiment.clients[0]
+    expected = client.generate("Once", **LONG).tokens
+    [replica] = next(model.replicas for model in experiment.models() if model.name == "llama")
+    os.kill(replica.pid, signal.SIGSTOP)  # So that all are surely unfinished at the signal.
+    with ThreadPoolExecutor(8) as threads:
+        try:
+            replies = [threads.submit(client.generate, "Once", **LONG) for _ in range(8)]
+            wait_for(lambda: scrape(frontend).total("admitted_requests") == 8, "admission")
+            frontend.process.terminate()
+            wait_for(lambda: not is_ready(frontend), "it to go unready")
+            with pytest.raises(Unavailable):
+                client.generate("Late", **LONG)
+        finally:
+            os.kill(replica.pid, signal.SIGCONT)
+        assert [reply.result().tokens for reply in replies] == [expected] * 8
+    assert frontend.process.wait(120) == 0
+
+    other = experiment.frontends[1]
+    assert experiment.clients[1].generate("Once", **LONG).tokens == expected
+    wait_for(lambda: scrape(other).select("replicas_ready"), "the other frontend to lead")
+
+
+def test_a_killed_frontends_calls_are_unavailable_and_the_others_go_on(experiment):
+    survivor = experiment.clients[1]
+    [replica] = next(m.replicas for m in survivor.status().models if m.name == "llama")
+    frontend = experiment.cluster.add_frontend()
+    frontend.wait_until_ready()
+    os.kill(replica.pid, signal.SIGSTOP)
+    with Client(frontend.address) as client, ThreadPoolExecutor(1) as threads:
+        call = threads.submit(client.generate, "Once", **LONG)
+        wait_for(lambda: scrape(frontend).total("admitted_requests") == 1, "admission")
+        frontend.process.kill()
+        os.kill(replica.pid, signal.SIGCONT)
+        assert isinstance(call.exception(), Unavailable)
+    assert len(survivor.generate("Once", **LONG).tokens) == LONG["max_tokens"]
+
+
+def test_without_the_head_a_frontend_is_unready_and_recovers_or_exits(experiment):
+    frontend, head = experiment.frontends[1], experiment.cluster.head_process("gcs_server")
+    head.suspend()
+    wait_for(lambda: not is_ready(frontend), "it to go unready")
+    head.resume()
+    wait_for(lambda: is_ready(frontend), "it to recover")
+    head.kill()
+    assert frontend.process.wait(120) == 1
+    assert "error: Ray's head has not answered" in frontend.log()
