@@ -1,6 +1,8 @@
 """How a model is loaded and run. Imports no torch, so that frontends can share the names."""
 
 import os
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,7 +18,19 @@ def default_cache_dir() -> Path:
     """Where kernels, packed weights and compiled graphs are kept unless a setting says."""
     if chosen := os.environ.get("WARMSERVE_CACHE_DIR"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "warmserve"
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    folder = base / "warmserve"
+    if base.is_absolute() and os.access(
+        next(filter(os.path.exists, [folder, *folder.parents])), os.W_OK
+    ):
+        return folder
+    # A container's user may have no home. The cache holds code, so it must be that user's own.
+    folder = Path(tempfile.gettempdir(), f"warmserve-{os.getuid()}")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            return Path(tempfile.mkdtemp(prefix="warmserve-"))
+    return folder
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,104 @@
+"""Our side of a race: a real server, and clients that reach it over gRPC."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import psutil
+
+from loadtest.errors import LoadTestError
+from loadtest.loops import closed_loop
+from loadtest.processes import ServerProcess
+from loadtest.requests import Model, Request
+from loadtest.summary import Summary, summarize
+from loadtest.targets import Target, open_target
+from serve.client import AsyncClient
+
+
+@contextmanager
+def serving(*arguments: object) -> Iterator[ServerProcess]:
+    with ServerProcess(*arguments, "--device=cpu") as server:
+        server.wait_until_ready()
+        yield server
+
+
+def load(
+    url: str, requests: Iterable[Request], clients: int, seconds: float, model: Model | None = None
+) -> Summary:
+    """A closed loop on a server's only model, in which no request may fail."""
+
+    async def run() -> Summary:
+        async with open_target(url) as target:
+            send = target.sender(model or await only_model(target))
+            return summarize(await closed_loop(send, requests, clients, seconds=seconds))
+
+    summary = asyncio.run(run())
+    if summary.failed:
+        raise LoadTestError(f"Requests to {url} failed: {summary.error_examples}")
+    return summary
+
+
+async def only_model(target: Target) -> Model:
+    [name] = await target.model_names()
+    return await target.describe(name)
+
+
+def throughput(
+    url: str, requests: Iterable[Request], clients: int, seconds: float, model: Model | None = None
+) -> float:
+    return load(url, requests, clients, seconds, model).throughput
+
+
+def latency_ms(
+    url: str, requests: Iterable[Request], seconds: float, model: Model | None = None
+) -> float:
+    latency = load(url, requests, 1, seconds, model).latency
+    assert latency is not None
+    return latency.p50 * 1e3
+
+
+def random_prompt(tokens: int) -> list[int]:
+    """Ids that any vocabulary has. They follow no seed, so no prefix is ever found again."""
+    return random.choices(range(3, 250), k=tokens)
+
+
+def first_token_seconds(address: str, prompt: Sequence[int]) -> float:
+    async def run() -> float:
+        async with AsyncClient(address) as client:
+            await client.status()  # Connects.
+            start = time.perf_counter()
+            await client.generate(prompt, max_tokens=1, temperature=0)
+            return time.perf_counter() - start
+
+    return asyncio.run(run())
+
+
+def decoding_rate(address: str, streams: int, prompt_tokens: int, new_tokens: int) -> float:
+    """Tokens a second that clients receive, from the moment at which every stream has begun."""
+    begun, arrivals = [], []
+
+    async def stream(client: AsyncClient) -> None:
+        options = {"max_tokens": new_tokens + 1, "temperature": 0, "ignore_eos": True}
+        first = True
+        async for reply in client.stream(random_prompt(prompt_tokens), **options):
+            arrivals.append((time.perf_counter(), len(reply.tokens)))
+            if first:
+                begun.append(arrivals[-1][0])
+            first = False
+
+    async def run() -> None:
+        async with AsyncClient(address) as client:
+            await asyncio.gather(*(stream(client) for _ in range(streams)))
+
+    asyncio.run(run())
+    return sum(count for at, count in arrivals if at > begun[-1]) / (arrivals[-1][0] - begun[-1])
+
+
+def memory_megabytes(server: ServerProcess) -> float:
+    """Of the frontend, Ray and the replicas together, with shared pages counted once."""
+    frontend = psutil.Process(server.process.pid)
+    return (
+        sum(p.memory_full_info().pss for p in [frontend, *frontend.children(recursive=True)]) / 1e6
+    )
