@@ -27,6 +27,13 @@ REPLICAS = 2
 CASES = 6  # Different requests for each model, so that another's answer would show.
 DEADLINE_SECONDS = 600.0  # A request that takes longer has hung.
 
+_SETTINGS = (
+    f"--replicas={REPLICAS}",
+    "--backend=native",  # Only it promises the same bits in any batch and on any replica.
+    "--threads=1",
+    "--cpus=0",  # So that one node has room for every replica, and for its next version.
+)
+
 Request = Callable[[Client], object]
 
 
@@ -52,8 +59,7 @@ class Experiment(ExitStack):
     def __init__(self, *arguments: object, max_tokens: int = 32) -> None:
         """`arguments` are those of `warmserve run`."""
         super().__init__()
-        # Only `native` promises the same bits in any batch and on any replica.
-        self.arguments = (*arguments, f"--replicas={REPLICAS}", "--backend=native", "--threads=1")
+        self.arguments = (*arguments, *_SETTINGS)
         self._max_tokens = max_tokens
         self.frontends: list[ServerProcess] = []
         self.clients: list[Client] = []
@@ -63,9 +69,7 @@ class Experiment(ExitStack):
     def start(self) -> None:
         """Bring it all up, and record each request's undisturbed answer."""
         self.cluster = self.enter_context(LocalCluster())
-        models = sum(not str(argument).startswith("-") for argument in self.arguments)
-        # One node alone has room for every replica, and for its next version.
-        self.cluster.add_nodes(2, cpus=2 * REPLICAS * models)
+        self.cluster.add_nodes(2, cpus=1)
         self.frontends = [self.cluster.add_frontend(*self.arguments) for _ in range(2)]
         for frontend in self.frontends:
             frontend.wait_until_ready()

@@ -1,5 +1,6 @@
 """Server processes and a Ray cluster on loopback, for putting faults to."""
 
+import math
 import os
 import re
 import subprocess
@@ -59,18 +60,26 @@ class ServerProcess:
             return self._final_log
         return Path(self._log.name).read_text(errors="replace")
 
-    def wait_for_log(self, pattern: str, timeout: float = 900) -> re.Match[str]:
+    def wait_for_log(self, pattern: str, timeout: float = 300, echo: bool = False) -> re.Match[str]:
+        """With `echo`, prints the log as it grows. Raises if the server exits first."""
+        shown = 0
+
         def search() -> re.Match[str] | None:
-            code = self.process.poll()
-            match = re.search(pattern, self.log())
+            nonlocal shown
+            code, log = self.process.poll(), self.log()
+            if echo:
+                print(log[shown:], end="", file=sys.stderr, flush=True)
+                shown = len(log)
+            match = re.search(pattern, log)
             if match is None and code is not None:
-                raise FailedPrecondition(f"the server exited with {code}:\n{self.log()}")
+                raise FailedPrecondition(f"the server exited with {code}\n{log[shown:]}".rstrip())
             return match
 
         return wait_for(search, f"the server to log {pattern!r}", timeout)
 
-    def wait_until_ready(self) -> None:
-        self.wait_for_log(r"ready: .*gRPC on")
+    def wait_until_ready(self, echo: bool = False) -> None:
+        """The server's own `start_timeout` bounds the wait."""
+        self.wait_for_log(r"ready: .*gRPC on", math.inf, echo)
 
     def stop(self) -> int:
         self.process.terminate()

@@ -28,3 +28,12 @@ def tiny_vit(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return tiny.decoder(tmp_path_factory.mktemp("models") / "llama")
+
+
+@pytest.fixture(scope="session")
+def server(tiny_vit, tiny_llama):
+    """One server for all tests, with the models "vit" and "llama". Leave both as they are."""
+    from tests.servers import start_server  # The tests of quant run without the server's packages.
+
+    with start_server(tiny_vit, tiny_llama, "--backend=native") as server:
+        yield server

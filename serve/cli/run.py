@@ -1,64 +1,28 @@
-"""`warmserve run`. Its flags are made from the settings, so the two cannot differ."""
+"""`warmserve run`. It sets up logging and Ray, and hands over to the frontend."""
 
-import inspect
 import logging
 import os
 import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
-from pydantic.fields import FieldInfo
 
 from quant.events import Event, SlowFallback, Warmed
 from serve import logs
+from serve.cli.flags import setting_flags
 from serve.cluster.node import LocalNode, client_environment, local_environment
-from serve.config import PREFIX, SETTINGS, Config, flag_name, read_config
+from serve.config import PREFIX, SETTINGS, Config, read_config
 from serve.errors import InvalidArgument
 from serve.progress import WarmupProgress
-from serve.settings import ModelOptions, ModelSettings
+from serve.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-_METAVARS = {"ByteSize": "SIZE", "Path": "PATH", "tuple": "A,B", "int": "N", "float": "NUMBER"}
 
-
-def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Every flag is text that defaults to None: the settings themselves read and check it."""
-    kinds = [field.annotation, *get_args(field.annotation)]
-    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-    metavar = next((v for k, v in _METAVARS.items() if k in str(field.annotation)), "TEXT")
-    flag, help = flag_name(name), field.description or ""
-    if isinstance(field.default, str | int | float):
-        default = field.default
-        help += f" Default: {default.human_readable() if metavar == 'SIZE' else default}."  # type: ignore[union-attr]
-    if choices and "tuple" not in str(field.annotation):
-        metavar, help = "NAME", f"{', '.join(choices)}. {help}"
-    switch = field.annotation is bool
-    option = typer.Option(
-        f"{flag}/--no-{flag[2:]}" if switch else flag,
-        help=help,
-        metavar=None if switch else metavar,
-        show_default=False,
-        rich_help_panel="Each model" if name in ModelOptions.model_fields else "The server",
-    )
-    annotation = Annotated[bool | None, option] if switch else Annotated[str | None, option]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
-
-
-def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
-    *own, _ = inspect.signature(command).parameters.values()
-    parameters = own + [_flag(name, field) for name, field in SETTINGS.items()]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
-
-
-@_with_setting_flags
+@setting_flags(SETTINGS)
 def run(
     models: Annotated[
         list[str] | None,

@@ -19,10 +19,14 @@ SEEDED = {"temperature": 0.9, "seed": 7, "repetition_penalty": 1.2, "frequency_p
 
 
 @pytest.fixture(scope="module")
-def experiment(tiny_vit, tiny_llama):
-    models = (f"vit={tiny_vit}", f"llama={tiny_llama}")
-    few_buckets = ("--max-batch=2", "--max-step-tokens=4", "--kv-cache=8MiB")
-    with Experiment(*models, *few_buckets, "--head-timeout=14") as experiment:
+def experiment(tiny_vit, tiny_llama, tmp_path_factory):
+    config = tmp_path_factory.mktemp("cluster") / "config.yaml"
+    config.write_text(  # A dozen replicas will start, so they compile as little as can be.
+        "on_unwarmed: eager\nhead_timeout: 14\nmodels:\n"
+        f"  vit: {{source: {tiny_vit}, warm: 1}}\n"
+        f"  llama: {{source: {tiny_llama}, warm: none, kv_cache: 8MiB}}\n"
+    )
+    with Experiment(f"--config={config}") as experiment:
         experiment.start()
         yield experiment
         for frontend in experiment.frontends:
@@ -120,7 +124,7 @@ def test_streams_of_a_real_model_go_on_unchanged():
 
 
 def test_a_model_that_cannot_be_placed_says_why(experiment):
-    with pytest.raises(FailedPrecondition, match=r"needs 1 CPU and 1 GPU.* and 0 GPU"):
+    with pytest.raises(FailedPrecondition, match=r"needs 1 GPU.* is 0 GPU"):
         experiment.clients[0].load("vit", device="cuda", placement_timeout=1)
 
 
@@ -135,9 +139,8 @@ def test_a_new_frontend_changes_nothing_and_a_higher_revision_does(experiment, t
     assert frontend.process.returncode == 0
     assert replicas() == before
 
-    only_vit = [a for a in experiment.arguments if not a.startswith("llama=")]
-    with experiment.cluster.add_frontend(*only_vit, "--replicas=1", "--revision=1") as frontend:
-        wait_for(lambda: replicas() == before | {"vit": before["vit"][:1]}, "the roll-out")
+    with experiment.cluster.add_frontend(*experiment.arguments, "--replicas=1", "--revision=1"):
+        wait_for(lambda: replicas() == {name: before[name][:1] for name in before}, "the roll-out")
 
 
 def test_sigterm_under_load_loses_no_accepted_request(experiment):
