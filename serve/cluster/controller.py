@@ -262,9 +262,7 @@ class Controller:
         with suppress(ValueError):  # It is dead already.
             ray.kill(_find_actor(replica))
         version.replicas.remove(replica)
-        supervisor = self._supervisors.pop(replica)
-        if supervisor is not asyncio.current_task():
-            supervisor.cancel()
+        self._supervisors.pop(replica).cancel()
 
     # Supervising one replica.
 
@@ -277,6 +275,8 @@ class Controller:
             problem, died = await self._follow(model, version, replica), False
         except (RayError, ValueError):
             problem, died = "its process or its node died (out of memory, perhaps)", True
+        if replica not in version.replicas:  # Its last report led to its removal.
+            return
         self._remove(version, replica)
         version.problem = problem
         if replica.status.state not in ("ready", "draining"):

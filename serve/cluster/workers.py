@@ -4,7 +4,6 @@ The compute thread never waits for a frontend, and wakes another thread only whe
 each wake-up costs it the GIL.
 """
 
-import logging
 import queue
 import threading
 import time
@@ -19,8 +18,6 @@ from serve.errors import DeadlineExceeded, ServeError
 
 if TYPE_CHECKING:
     from serve.engines.load import BatchEngine, TextEngine
-
-log = logging.getLogger(__name__)
 
 POLL_SECONDS = 5.0  # The longest that a poll waits for news.
 LEASE_SECONDS = 10.0  # A frontend that has not polled for this long has gone.
@@ -119,6 +116,8 @@ class TextWorker:
                 self._streams[request.id] = outbox
                 self._silent.add(request.id)
             self._inbox += requests
+            for id in cancels:
+                outbox.updates.pop(id, None)
             self._cancel(cancels)
 
     def poll(self, session: str) -> list[TextUpdate]:
