@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from loadtest.errors import LoadTestError, RequestFailed
 from loadtest.requests import Model, Send
+from loadtest.scrape import ServerWatch
 from loadtest.settings import RunSettings
 from loadtest.sources import Sources, Workload
 from loadtest.targets import Credentials, Target, round_robin
@@ -40,6 +41,8 @@ async def plan(targets: Sequence[Target], settings: RunSettings, sources: Source
         for model in models:
             if settings.sweep and not settings.has_objective(text=model.kind == "text"):
                 raise LoadTestError(f"To sweep {model.name}, set an objective such as --max-p99.")
+            if settings.needs_metrics:
+                await _require_metrics(metrics, model)
             send = round_robin([await _sender(target, model, sources) for target in group])
             addresses = tuple(str(target.address) for target in group)
             jobs.append(Job(addresses, model, send, sources.workload(model), metrics))
@@ -58,6 +61,14 @@ async def _choose_models(target: Target, settings: RunSettings, sources: Sources
         kinds = " or ".join(sorted(sources.kinds))
         raise LoadTestError(f"The workload is for a {kinds} model, but {unfit}.")
     return fitting
+
+
+async def _require_metrics(metrics: dict[str, Credentials], model: Model) -> None:
+    async with ServerWatch(metrics, model.name) as watch:
+        if watch.problem:
+            raise LoadTestError(
+                f"Cannot count recompiles or misses: {watch.problem}. See --metrics."
+            )
 
 
 async def _sender(target: Target, model: Model, sources: Sources) -> Send:

@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from loadtest import scrape
-from loadtest.errors import LoadTestError
 from loadtest.loops import Recording, closed_loop, open_loop
 from loadtest.plan import Job, plan
 from loadtest.results import Load, Results, Series, Stage
@@ -75,8 +74,6 @@ class _SeriesRunner:
     async def run(self) -> None:
         settings = self._settings
         if problem := self._watch.problem:
-            if settings.needs_metrics:
-                raise LoadTestError(f"Cannot count recompiles or misses: {problem}. Use --metrics.")
             self.series.notes.append(f"No batch sizes, recompiles or misses: {problem}.")
         if settings.warmup:
             await self._warm_up()

@@ -69,7 +69,7 @@ Tokens = Annotated[Lengths, PlainValidator(lambda value: Lengths.parse(str(value
 Shape = Annotated[tuple[str, tuple[int, ...]], PlainValidator(_shape)]
 Key = Annotated[SecretStr, BeforeValidator(_key)]
 Clients = Annotated[int, Field(ge=1, le=MAX_IN_FLIGHT)]
-Rate = Annotated[float, Field(ge=0.001, le=1e6)]
+Rate = Annotated[float, Field(ge=0.001, le=100_000)]
 
 
 class Servers(BaseModel):

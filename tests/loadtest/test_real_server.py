@@ -1,0 +1,77 @@
+"""Each protocol against a real server with tiny models."""
+
+import asyncio
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from loadtest import runner, scrape
+from loadtest.cli import app
+from loadtest.settings import RunSettings
+
+
+@pytest.fixture(autouse=True)
+def quick_scrapes(monkeypatch):
+    monkeypatch.setattr(scrape, "PERIOD", 0.2)
+
+
+def url(server, protocol):
+    return server.http_url if protocol == "openai" else f"{protocol}://{server.address}"
+
+
+def run(server, protocol, **settings):
+    load = RunSettings(target=url(server, protocol), concurrency=3, requests=6, **settings)
+    (series,) = asyncio.run(runner.run(load)).series
+    return series.stages[0]
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "oip", "openai"])
+def test_text_counts_agree_with_the_server(server, protocol):
+    def counts():
+        metrics = server.metrics()
+        names = ("prompt_tokens_total", "generated_tokens_total")
+        return [metrics.total(name, model="llama") for name in names]
+
+    before = counts()
+    stage = run(server, protocol, prompt_tokens="4-12", output_tokens=16)
+    assert (stage.summary.requests, stage.summary.errors) == (6, {})
+    prompt, generated = (now - then for now, then in zip(counts(), before, strict=True))
+    replies = [sample.reply for sample in stage.recording.samples]
+    assert sum(reply.prompt_tokens for reply in replies) == prompt
+    assert sum(reply.output_tokens for reply in replies) == generated == 6 * 16
+    assert 0 < stage.summary.time_to_first_token.p50 < stage.summary.latency.p50
+    assert stage.activity.count("recompile") == 0
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "openai"])
+def test_chat(server, protocol):
+    stage = run(server, protocol, chat=True, prompt_tokens=4, output_tokens=8)
+    assert [sample.reply.output_tokens for sample in stage.recording.samples] == [8] * 6
+
+
+@pytest.mark.parametrize(
+    ("protocol", "code"),
+    [("grpc", "INVALID_ARGUMENT"), ("oip", "INVALID_ARGUMENT"), ("openai", "HTTP 400")],
+)
+def test_a_refusal_keeps_its_code_and_message(server, protocol, code):
+    summary = run(server, protocol, prompt_tokens=600, max_context=10_000).summary
+    assert summary.errors == {code: 6}
+    assert "512" in summary.error_examples[code]
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "oip"])
+def test_pictures(server, protocol):
+    stage = run(server, protocol, image_size="64x48")
+    assert (stage.summary.requests, stage.summary.errors) == (6, {})
+    assert 1 <= stage.activity.mean_batch_size <= 3
+
+
+def test_the_command_finds_every_model_and_the_metrics(server):
+    flags = "--rate 20 --requests 4 --prompt-tokens 8 --image-size 32 --output-tokens 4"
+    limits = "--max-errors 0 --max-recompiles 0 --json -"
+    environment = {"WARMSERVE_SERVER": server.address}
+    result = CliRunner().invoke(app, f"run {flags} {limits}", env=environment)
+    assert result.exit_code == 0, result.output
+    series = json.loads(result.stdout)["series"]
+    assert {(s["model"], s["kind"]) for s in series} == {("vit", "vision"), ("llama", "text")}
