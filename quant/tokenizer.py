@@ -63,9 +63,14 @@ def _json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
 
 
+def is_template(setting: str) -> bool:
+    """False for the path of a template."""
+    return "{{" in setting or "{%" in setting
+
+
 def read_template_setting(setting: str | None) -> str | None:
     """The template that a setting holds, or that is in the file that it names."""
-    if not setting or "{{" in setting or "{%" in setting:
+    if not setting or is_template(setting):
         return setting
     try:
         return Path(setting).expanduser().read_text("utf-8-sig")

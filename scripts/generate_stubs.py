@@ -29,11 +29,13 @@ def generate() -> dict[str, str]:
         ]
         if protoc.main(["protoc", *arguments]) != 0:
             sys.exit("protoc failed")
-        return {stub.name: _in_own_pool(stub.read_text()) for stub in Path(out, PACKAGE).iterdir()}
+        return {stub.name: _adapted(stub) for stub in Path(out, PACKAGE).iterdir()}
 
 
-def _in_own_pool(stub: str) -> str:
-    return stub.replace(
+def _adapted(stub: Path) -> str:
+    if stub.suffix == ".pyi":  # Their `type: ignore` comments cover several versions of gRPC.
+        return f"# mypy: no-warn-unused-ignores\n{stub.read_text()}"
+    return stub.read_text().replace(
         "DESCRIPTOR = _descriptor_pool.Default().",
         "from serve.stubs import POOL as _POOL\nDESCRIPTOR = _POOL.",
     )

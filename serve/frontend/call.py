@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from quant.images import Preprocessing, decode_image
@@ -101,11 +102,8 @@ class Call:
 
     async def decode(self, work: Callable[[], T]) -> T:
         """Does work that is too slow for the event loop, as part of the decode stage."""
-        started = time.monotonic()
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._workshop.pool, work)
-        finally:
-            self.timing.decode += time.monotonic() - started
+        (result,) = await self._decode_all([work])
+        return result
 
     async def run(self, rows: Sequence[Row]) -> list[Row]:
         """The model's outputs for rows that have been validated."""
@@ -127,24 +125,22 @@ class Call:
         # A file of a hundred bytes decodes to as many pixels as any other.
         self.reserve(size=len(files) * preprocessing.height * preprocessing.width * 3)
 
-        loop, workshop = asyncio.get_running_loop(), self._workshop
         rows: list[Row] = []
+        # A few at a time, so that other requests get their turn and a cancelled one stops.
+        while len(rows) < len(files):
+            turn = range(len(files))[len(rows) :][: self._workshop.threads]
+            rows += await self._decode_all(
+                partial(_image_row, f"{field}[{n}]", files[n], preprocessing) for n in turn
+            )
+        return await self.run(rows)
+
+    async def _decode_all(self, jobs: Iterable[Callable[[], T]]) -> list[T]:
+        loop, pool = asyncio.get_running_loop(), self._workshop.pool
         started = time.monotonic()
         try:
-            # A few at a time, so that other requests get their turn and a cancelled one stops.
-            while len(rows) < len(files):
-                turn = range(len(rows), min(len(rows) + workshop.threads, len(files)))
-                rows += await asyncio.gather(
-                    *(
-                        loop.run_in_executor(
-                            workshop.pool, _image_row, f"{field}[{n}]", files[n], preprocessing
-                        )
-                        for n in turn
-                    )
-                )
+            return await asyncio.gather(*(loop.run_in_executor(pool, job) for job in jobs))
         finally:
             self.timing.decode += time.monotonic() - started
-        return await self.run(rows)
 
 
 def check_row_count(field: str, count: int) -> None:

@@ -1,7 +1,6 @@
 """The inner service. Every protocol admits its requests here, and here they are accounted for."""
 
 import asyncio
-import json
 import logging
 import secrets
 import time
@@ -12,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry
 
+from quant.tokenizer import is_template
 from serve.engines.messages import Card
 from serve.errors import InvalidArgument, ServeError, Unavailable
 from serve.frontend.admission import Admission
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Service:
+    """Make it before the catalog serves any model."""
+
     def __init__(
         self, catalog: Catalog, settings: ServerSettings, registry: CollectorRegistry
     ) -> None:
@@ -42,7 +44,7 @@ class Service:
         self._idle = asyncio.Event()
         self._idle.set()
         self._open_calls = 0
-        catalog.subscribe(self._workshop)
+        catalog.subscribe(self._prepare)
         catalog.on_change(self._follow_catalog)
         self._follow_catalog()
 
@@ -75,7 +77,7 @@ class Service:
             raise
 
         id = request_id or secrets.token_hex(8)
-        call = Call(id, model, self._workshop(model), *self._account(model.name))
+        call = Call(id, model, self._workshops[model], *self._account(model.name))
         code = "OK"
         self._open_calls += 1
         self._idle.clear()
@@ -110,8 +112,7 @@ class Service:
                     f"{brief(key)} cannot be set by a request. A factory belongs in the config "
                     f"file, and a request can set: {', '.join(ModelOptions.model_fields)}"
                 )
-        template = json.dumps(options.get("chat_template"))
-        if template != "null" and "{{" not in template and "{%" not in template:
+        if (template := options.get("chat_template")) and not is_template(str(template)):
             raise InvalidField("chat_template", "a request gives the template itself, not a file")
         await self.catalog.load(name, source, options)
 
@@ -121,23 +122,16 @@ class Service:
             self._accounts[name] = Admission(name, self._settings.max_queue_bytes, series), series
         return self._accounts[name]
 
-    def _workshop(self, model: ServedModel) -> Workshop:
-        if model not in self._workshops:
-            self._workshops[model] = Workshop(model)
-            self._set_limit(model, replicas=1)
-        return self._workshops[model]
+    def _prepare(self, model: ServedModel) -> None:
+        self._workshops[model] = Workshop(model)
 
     def _follow_catalog(self) -> None:
         served = {model.name: model for model in self.catalog.served()}
         for status in self.catalog.statuses():
-            self._account(status.name)
+            admission, _ = self._account(status.name)
             if model := served.get(status.name):
-                self._workshop(model)
-                self._set_limit(model, max(status.replicas_ready, 1))
-
-    def _set_limit(self, model: ServedModel, replicas: int) -> None:
-        admission, _ = self._account(model.name)
-        admission.max_requests = model.settings.max_queue + replicas * model.card.max_batch
+                running = max(status.replicas_ready, 1) * model.card.max_batch
+                admission.max_requests = model.settings.max_queue + running
 
     def _record(self, call: Call, origin: Origin, code: str) -> None:
         seconds, timing = time.monotonic() - call.started, call.timing

@@ -159,6 +159,8 @@ class Generation:
                 series.inter_token.observe(seconds / tokens)
         elif tokens:
             series.first_token.observe(seconds)
+            for _ in range(tokens - 1):  # They came together with the first.
+                series.inter_token.observe(0)
             series.prompt_tokens.inc(len(self.prompt))
             self.cached_tokens = update.cached_tokens
         series.generated_tokens.inc(tokens)

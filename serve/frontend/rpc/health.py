@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import ClassVar
 
 from google.protobuf.descriptor_pool import DescriptorPool
-from grpc_health.v1 import health_pb2
+from grpc_health.v1.health_pb2 import DESCRIPTOR, HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from serve.errors import NotFound
@@ -15,29 +15,26 @@ from serve.frontend.rpc.router import Router, Send, Servicer
 from serve.frontend.service import Service
 from serve.frontend.validation import brief
 
-_Reply = health_pb2.HealthCheckResponse
 _WATCH_SECONDS = 0.25
 
 
 class Health(Servicer):
     """The empty name and each service's name mean the server. A model's name means that model."""
 
-    descriptor = health_pb2.DESCRIPTOR.services_by_name["Health"]
+    descriptor = DESCRIPTOR.services_by_name["Health"]
     levels: ClassVar = {"Check": Level.PROBE, "Watch": Level.PROBE}
 
     def __init__(self, service: Service, router: Router) -> None:
         self._service = service
         self._router = router
 
-    async def Check(self, request: health_pb2.HealthCheckRequest, origin: Origin) -> _Reply:
+    async def Check(self, request: HealthCheckRequest, origin: Origin) -> HealthCheckResponse:
         reply = self._reply(request.service)
-        if reply.status == _Reply.SERVICE_UNKNOWN:
+        if reply.status == HealthCheckResponse.SERVICE_UNKNOWN:
             raise NotFound(f"There is no service or model {brief(request.service)}")
         return reply
 
-    async def Watch(
-        self, request: health_pb2.HealthCheckRequest, origin: Origin, send: Send
-    ) -> None:
+    async def Watch(self, request: HealthCheckRequest, origin: Origin, send: Send) -> None:
         sent = None
         while True:
             draining = self._service.draining
@@ -47,15 +44,17 @@ class Health(Servicer):
                 return
             await asyncio.sleep(_WATCH_SECONDS)
 
-    def _reply(self, name: str) -> _Reply:
+    def _reply(self, name: str) -> HealthCheckResponse:
         service = self._service
         if not name or any(name == servicer.name for servicer in self._router.servicers):
             serving = service.ready
         elif any(name == status.name for status in service.catalog.statuses()):
             serving = service.model_is_ready(name)
         else:
-            return _Reply(status=_Reply.SERVICE_UNKNOWN)
-        return _Reply(status=_Reply.SERVING if serving else _Reply.NOT_SERVING)
+            return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
+        return HealthCheckResponse(
+            status=HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING
+        )
 
 
 class Reflection(Servicer):

@@ -1,0 +1,110 @@
+"""Overload, clients that leave, and the log of slow requests."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPSConnection
+
+import numpy as np
+import psutil
+import pytest
+
+from serve.errors import DeadlineExceeded, InvalidArgument, ResourceExhausted
+from tests.serve.frontend.helpers import ADMIN_KEY, KEY, TIMEOUT, tensor
+from tests.servers import wait_for
+
+WITH_KEY = {"authorization": f"Bearer {KEY}"}
+
+
+@contextmanager
+def paused(guarded):
+    """Freezes the text model's replica, so that its requests stay where they are."""
+    with guarded.client(ADMIN_KEY) as client:
+        model = next(model for model in client.status().models if model.name == "llama")
+    replica = psutil.Process(model.replicas[0].pid)
+    replica.suspend()
+    try:
+        yield
+    finally:
+        replica.resume()
+
+
+def wait_until_admitted(guarded, count):
+    def reached():
+        return guarded.metrics().total("admitted_requests", model="llama") == count
+
+    wait_for(reached, f"{count} admitted requests")
+
+
+def ended(guarded, code):
+    return guarded.metrics().total("requests_total", model="llama", code=code)
+
+
+def test_a_full_queue_refuses_at_once_and_starves_no_other_model(guarded):
+    assert guarded.metrics().total("admitted_requests_limit", model="llama") == 3
+    with guarded.client() as client, guarded.triton() as oip, ThreadPoolExecutor(3) as pool:
+        with paused(guarded):
+            admitted = [pool.submit(client.generate, "Hello", max_tokens=1) for _ in range(3)]
+            wait_until_admitted(guarded, 3)
+            # Admission comes first, so not even this request's mistake is noticed.
+            with pytest.raises(ResourceExhausted, match="the limit is 3"):
+                client.generate("Hello", top_p=7)
+            assert guarded.http("/v1/completions", {"prompt": "Hello"})[0] == 429
+            inputs = [tensor("input_0", np.ones((1, 4), "f4")), tensor("input_1", np.int16([4]))]
+            assert oip.infer("pair", inputs, headers=WITH_KEY).as_numpy("output_1") == [8]
+        assert all(pending.result().tokens for pending in admitted)
+    wait_until_admitted(guarded, 0)
+    assert guarded.metrics().total("admitted_bytes") == 0
+
+
+def test_more_choices_than_the_queue_holds_run_when_it_is_empty(guarded):
+    status, reply = guarded.http("/v1/completions", {"prompt": "Hello", "n": 5, "max_tokens": 1})
+    assert (status, len(json.loads(reply)["choices"])) == (200, 5)
+
+
+def test_bytes_are_bounded(guarded):
+    with guarded.client() as client:
+        with pytest.raises(ResourceExhausted, match=r"524288 \(max_queue_bytes"):
+            client.generate("x" * 600_000)
+        with pytest.raises(ResourceExhausted, match="1048576"):
+            client.generate("x" * 1_100_000)
+    assert guarded.http("/v1/completions", {"prompt": "x" * 600_000})[0] == 429
+    assert guarded.http("/v1/completions", {"prompt": "x" * 1_100_000})[0] == 413
+
+
+def test_a_deadline_frees_its_place(guarded):
+    before = ended(guarded, "DEADLINE_EXCEEDED")
+    with guarded.client(timeout=2) as client, paused(guarded):
+        with pytest.raises(DeadlineExceeded):
+            client.generate("Hello")
+        wait_until_admitted(guarded, 0)
+    assert ended(guarded, "DEADLINE_EXCEEDED") == before + 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_closed_connection_cancels(guarded, stream):
+    before = ended(guarded, "CANCELLED")
+    address = guarded.url.removeprefix("https://")
+    connection = HTTPSConnection(address, context=guarded.context(), timeout=TIMEOUT)
+    with paused(guarded):
+        with closing(connection):
+            body = json.dumps({"prompt": "Hello", "n": 2, "stream": stream})
+            connection.request("POST", "/v1/completions", body, WITH_KEY)
+            wait_until_admitted(guarded, 2)
+        wait_until_admitted(guarded, 0)
+    assert ended(guarded, "CANCELLED") == before + 1
+
+
+def test_a_slow_request_is_logged_with_its_stages_but_no_prompt_or_key(guarded):
+    with guarded.client() as client:
+        with pytest.raises(InvalidArgument):
+            client.generate("a secret prompt", stop=["a secret stop" * 100])
+        client.generate("a secret prompt", max_tokens=2, request_id='the "slow" one')
+    line = json.loads(guarded.server.wait_for_log(r'.*slow\\" one.*')[0])
+    assert line["request_id"] == 'the "slow" one'
+    stages = dict(word.split("=") for word in line["message"].split() if "=" in word)
+    assert (stages["model"], stages["code"]) == ("llama", "OK")
+    assert stages.keys() >= {"total", "decode", "queue", "transport", "compute", "replica"}
+    assert stages["replica"].startswith("llama")
+    for secret in "secret", KEY, ADMIN_KEY:
+        assert secret not in guarded.server.log()

@@ -1,0 +1,163 @@
+"""OpenAI's API, through the stock openai package."""
+
+import json
+
+import openai
+import pytest
+
+from tests.serve.frontend.helpers import CHAT, TIMEOUT, http
+
+# The package marks the completions endpoint, which lm-eval and others still use.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+SAMPLED = {"temperature": 1.5, "seed": 7, "max_tokens": 24}
+ENDLESS = {"model": "llama", "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    url = f"{server.http_url}/v1"
+    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=TIMEOUT) as api:
+        yield api
+
+
+def test_only_text_models_are_listed(api, llama):
+    assert [model.id for model in api.models.list()] == ["llama"]
+    assert api.models.retrieve("llama").max_model_len == llama.max_context
+    with pytest.raises(openai.NotFoundError, match="llama"):
+        api.models.retrieve("org/absent")
+
+
+def test_a_completion_is_that_of_grpc(api, client):
+    penalties = {"presence_penalty": 1.0, "frequency_penalty": 0.5, "top_p": 0.9}
+    wanted = client.generate("Hello", ignore_eos=True, **SAMPLED, **penalties)
+    reply = api.completions.create(prompt="Hello", **SAMPLED, **penalties, **ENDLESS)
+    assert (reply.object, reply.model) == ("text_completion", "llama")
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (wanted.text, "length")
+    assert reply.usage.total_tokens == wanted.usage.prompt_tokens + 24
+
+    stop = wanted.text[8:11]
+    cut = api.completions.create(prompt="Hello", stop=stop, **SAMPLED, **penalties, **ENDLESS)
+    assert cut.choices[0].text == wanted.text[: wanted.text.index(stop)]
+    assert cut.choices[0].finish_reason == "stop"
+
+
+def test_several_prompts_and_choices_streamed_and_whole(api):
+    request = {"prompt": [[5, 6, 7], [8, 9]], "n": 2, **SAMPLED, **ENDLESS}
+    whole = api.completions.create(**request)
+    texts = [choice.text for choice in whole.choices]
+    assert [choice.index for choice in whole.choices] == [0, 1, 2, 3]
+    assert texts[0] != texts[1]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (5, 96)
+    assert api.completions.create(**request | {"prompt": [8, 9]}).choices[1].text == texts[3]
+
+    *chunks, last = api.completions.create(
+        stream=True, stream_options={"include_usage": True}, **request
+    )
+    streamed = [
+        "".join(c.choices[0].text for c in chunks if c.choices[0].index == n) for n in range(4)
+    ]
+    assert streamed == texts
+    assert (last.choices, last.usage) == ([], whole.usage)
+
+
+def test_echo_scores_the_prompt(api, client):
+    wanted = client.generate("Hello you", max_tokens=1, prompt_logprobs=0).prompt_logprobs
+    for max_tokens in 0, 1:
+        reply = api.completions.create(
+            prompt="Hello you", echo=True, logprobs=2, max_tokens=max_tokens, **ENDLESS
+        )
+        text, logprobs = reply.choices[0].text, reply.choices[0].logprobs
+        count = reply.usage.prompt_tokens
+        assert text.startswith("Hello you") if max_tokens else text == "Hello you"
+        assert len(logprobs.tokens) == reply.usage.total_tokens == count + max_tokens
+        assert logprobs.token_logprobs[0] is logprobs.top_logprobs[0] is None
+        assert logprobs.token_logprobs[1:count] == pytest.approx([w.logprob for w in wanted])
+        for n in range(1, count):
+            assert text.startswith(logprobs.tokens[n], logprobs.text_offset[n])
+            assert logprobs.top_logprobs[n][logprobs.tokens[n]] == logprobs.token_logprobs[n]
+
+
+def test_chat_streamed_and_whole(api, client):
+    wanted = client.generate(CHAT, ignore_eos=True, **SAMPLED)
+    request = {"messages": CHAT, "logprobs": True, "top_logprobs": 2, **SAMPLED, **ENDLESS}
+    whole = api.chat.completions.create(**request).choices[0]
+    assert (whole.message.role, whole.message.content) == ("assistant", wanted.text)
+    assert [len(entry.top_logprobs) for entry in whole.logprobs.content] == [2] * 24
+
+    options = {"continuous_usage_stats": True}
+    chunks = list(api.chat.completions.create(stream=True, stream_options=options, **request))
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert (chunks[0].object, choices[0].delta.role) == ("chat.completion.chunk", "assistant")
+    assert "".join(choice.delta.content for choice in choices) == wanted.text
+    assert [entry for c in choices for entry in c.logprobs.content] == whole.logprobs.content
+    assert (choices[-1].finish_reason, chunks[-1].usage.completion_tokens) == ("length", 24)
+
+
+def test_what_real_clients_send_is_accepted(api, client):
+    earlier = api.chat.completions.create(messages=CHAT, **SAMPLED, **ENDLESS).choices[0].message
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+    reply = api.chat.completions.create(
+        messages=[
+            {"role": "developer", "content": "Be brief"},
+            earlier.model_dump(),
+            {"role": "user", "content": parts},
+        ],
+        max_completion_tokens=5,
+        temperature=0,
+        stop=None,
+        tools=[],
+        logit_bias={},
+        response_format={"type": "text"},
+        user="someone",
+        extra_headers={"X-Request-Id": "mine"},
+        **ENDLESS,
+    )
+    plain = [("system", "Be brief"), ("assistant", earlier.content), ("user", "One\nTwo")]
+    messages = [{"role": role, "content": content} for role, content in plain]
+    wanted = client.generate(messages, max_tokens=5, ignore_eos=True)
+    assert (reply.id, reply.choices[0].message.content) == ("chatcmpl-mine", wanted.text)
+    assert reply.usage.prompt_tokens == wanted.usage.prompt_tokens
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("extra", "param"),
+    [
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"min_p": 0.1}, "min_p"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"max_tokens": 10**9}, "max_tokens"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages.0.content"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(api, extra, param, stream):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        api.chat.completions.create(model="llama", messages=CHAT, stream=stream, extra_body=extra)
+    assert (refusal.value.param, refusal.value.type) == (param, "invalid_request_error")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "message"),
+    [
+        ("completions", b"{", 400, "not JSON"),
+        ("completions", [], 400, "JSON object"),
+        ("completions", {}, 400, "prompt: is required"),
+        ("completions", {"prompt": []}, 400, "prompt: is empty"),
+        ("completions", {"prompt": [-1]}, 400, "token id -1"),
+        ("completions", {"prompt": "a", "suffix": "b"}, 400, "suffix"),
+        ("completions", {"prompt": "a", "best_of": 2}, 400, "best_of"),
+        ("completions", {"prompt": "a", "model": "vit"}, 400, "vision model"),
+        ("completions", {"prompt": "a", "model": "gpt-4"}, 404, "llama"),
+        ("completions", None, 405, "GET"),
+        ("embeddings", {}, 404, "/v1/embeddings"),
+    ],
+)
+def test_errors_have_openais_shape(server, path, body, status, message):
+    got, reply = http(f"{server.http_url}/v1/{path}", body)
+    error = json.loads(reply)["error"]
+    assert (got, set(error)) == (status, {"message", "type", "param", "code"})
+    assert message in error["message"]

@@ -1,0 +1,98 @@
+"""The commands that talk to a server."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from serve.cli import app, output
+from tests.serve.frontend.helpers import ADMIN_KEY, CHAT, picture
+
+
+@pytest.fixture
+def run(server):
+    def run(*arguments, **options):
+        arguments = [*map(str, arguments), "--server", server.address]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False, **options)
+
+    return run
+
+
+@pytest.fixture
+def file(tmp_path):
+    (file := tmp_path / "[bold]a.png").write_bytes(picture())
+    return file
+
+
+def test_classify_goes_on_past_bad_files(run, client, file):
+    (empty := file.with_name("empty.png")).touch()
+    result = run("classify", empty, file, file.with_name("absent.png"), "--top-k", 1)
+    best = client.classify(file).results[0].predictions[0]
+    assert result.stdout.split() == [str(file), f"{best.probability:.1%}", *best.label.split()]
+    assert "empty.png: the file is empty" in result.stderr
+    assert "absent.png: No such file" in result.stderr
+    assert result.exit_code == 1
+
+
+def test_json_has_the_numbers_of_the_api(run, client, file):
+    (classified,) = json.loads(run("classify", file, "--json").stdout)["results"]
+    wanted = client.classify(file).results[0].predictions
+    assert [p["logit"] for p in classified["predictions"]] == [p.logit for p in wanted]
+    (embedded,) = json.loads(run("embed", file, "--normalize", "--json").stdout)["results"]
+    assert embedded["values"] == client.embed(file, normalize=True).embeddings[0].values
+    name, values = run("embed", file).stdout.split("\t")
+    assert (name, len(values.split())) == (str(file), len(embedded["values"]))
+
+
+def test_generate_chats_unless_raw(run, client):
+    options = {"max_tokens": 8, "temperature": 1, "seed": 3}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    chat = client.generate(CHAT, **options)
+    assert run("generate", "Hello", *flags).stdout_bytes.decode() == chat.text + "\n"
+    reply = json.loads(run("generate", "-", "--raw", "--json", *flags, input="Hello").stdout)
+    wanted = client.generate("Hello", **options)
+    assert (reply["text"], reply["usage"]) == (wanted.text, output.plain(wanted.usage))
+
+
+def test_status(run):
+    (model,) = json.loads(run("status", "--json", "--model", "vit").stdout)["models"]
+    assert (model["name"], model["state"], model["scheme"]) == ("vit", "ready", "w8a8")
+    (replica,) = model["replicas"]
+    assert (replica["state"], replica["backend"]) == ("ready", "native")
+    assert replica["node"]
+    table = run("status").stdout
+    assert all(str(fact) in table for fact in (replica["id"], replica["pid"], "llama"))
+
+
+def test_load_scale_and_unload_over_tls(guarded, tiny_vit):
+    def models(*arguments):
+        tls = guarded.tls
+        flags = ["--ca", tls.ca, "--client-cert", tls.cert, "--client-key", tls.key, "--json"]
+        env = {"WARMSERVE_SERVER": guarded.server.address, "WARMSERVE_KEY": ADMIN_KEY}
+        result = CliRunner().invoke(app, [*arguments, *flags], env=env, catch_exceptions=False)
+        return {model["name"]: model for model in json.loads(result.stdout)["models"]}
+
+    loaded = models("load", f"added={tiny_vit}", "--max-batch", "3")["added"]
+    assert (loaded["state"], loaded["max_batch"]) == ("ready", 3)
+    assert models("scale", "added", "0")["added"]["replicas_wanted"] == 0
+    assert models("scale", "--model=added", "--replicas=0")["added"]["replicas_wanted"] == 0
+    assert "added" not in models("unload", "added")
+
+
+def test_no_server_is_one_line():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        command = [sys.executable, "-m", "serve", "status", "--server", address]
+        result = subprocess.run(command, capture_output=True, text=True)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert f"Cannot reach {address}" in line
+
+
+def test_a_servers_text_cannot_steer_the_terminal(capsys):
+    output.complain("a\x1b[2Jb")
+    assert capsys.readouterr().err == "a\\x1b[2Jb\n"
