@@ -12,6 +12,7 @@ from torch import Tensor
 from quant.backends.base import Backend, Linear
 from quant.backends.native.backend import NativeBackend
 from quant.cache import ModelCache, content_digests
+from quant.checkpoint.read import checkpoint_recipe
 from quant.errors import ModelError
 from quant.layers import Layer
 from quant.models.parts import Recipe
@@ -19,11 +20,13 @@ from quant.options import Scheme
 from quant.runtime import Runtime
 from quant.schemes import quantize_layer
 from quant.source import Source
-from quant.weights import Weights, weight_files
+from quant.weights import Weights
 
 
 def float_recipe(source: Source) -> Recipe:
     """The model's parts as its files have them."""
+    if source.checkpoint:
+        raise ModelError(f"{source.name} is a warmserve checkpoint. Name the original float model.")
     return source.family.recipe(source.family.read_config(source), Weights(source))
 
 
@@ -50,6 +53,16 @@ def quantized(recipe: Recipe, scheme: Scheme, skip: Sequence[str] = ()) -> Recip
         )
 
     return {name: partial(make, name) for name in recipe}
+
+
+def model_recipe(source: Source, runtime: Runtime) -> Recipe:
+    """The parts of a float model or a checkpoint, in the runtime's scheme."""
+    options = runtime.options
+    if source.scheme(options) != runtime.scheme:
+        raise ValueError(f"{source.name} is a checkpoint: pass it to the Runtime as `source`")
+    if source.checkpoint:
+        return checkpoint_recipe(source, runtime.scheme, options.cache_dir)
+    return quantized(float_recipe(source), runtime.scheme, options.skip)
 
 
 class LoadedParts:
@@ -90,9 +103,8 @@ class LoadedParts:
 @contextmanager
 def load(source: Source, runtime: Runtime) -> Iterator[tuple[LoadedParts, ModelCache]]:
     """The parts to build a network from, inside the block, and the model's cache."""
-    options = runtime.options
-    recipe = quantized(float_recipe(source), runtime.scheme, options.skip)
-    digests = content_digests(weight_files(source), options.cache_dir)
+    digests = content_digests(source.weight_files(), runtime.options.cache_dir)
+    recipe = model_recipe(source, runtime)
     cache = runtime.cache_for([source.config, digests])
     with cache.layers.locked(), torch.no_grad():
         cache.layers.verify()

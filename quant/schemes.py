@@ -1,5 +1,6 @@
 """Rounding float weights to a scheme, with no calibration data."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -28,7 +29,7 @@ def quantize_layer(layer: Layer, scheme: Scheme) -> Layer:
     slices = weight.detach().split(max(1, _SLICE_VALUES // depth))
     channel_scale = signs(depth).to(weight.device)
     if scheme == "w4a8":
-        channel_scale *= F.pad(_balance(slices), (0, depth - channels), value=1.0)
+        channel_scale *= F.pad(column_balance(slices), (0, depth - channels), value=1.0)
 
     def empty(columns: int, dtype: torch.dtype) -> Tensor:
         return weight.new_empty(rows, columns, dtype=dtype)
@@ -98,10 +99,9 @@ def _round_int4(values: Tensor) -> list[Tensor]:
     return [pair_nibbles(nearest_nibbles(groups, step, low).flatten(1)), step[..., 0], low[..., 0]]
 
 
-def _balance(slices: tuple[Tensor, ...]) -> Tensor:
+def column_balance(slices: Sequence[Tensor]) -> Tensor:
     """Moves half of the unevenness of the weights' columns to the activations, which have bits
     to spare."""
-    energy = torch.stack([F.normalize(part.float(), dim=1).square().sum(0) for part in slices]).sum(
-        0
-    )
+    shares = [F.normalize(part.float(), dim=1).square().sum(0) for part in slices]
+    energy = torch.stack(shares).sum(0)
     return (energy / energy.mean().clamp(min=1e-30)).clamp(min=1e-4) ** 0.25

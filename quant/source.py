@@ -1,13 +1,16 @@
 """Finding a model's files, on the hub or in a folder. Imports no torch."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, Self
 
+from quant.checkpoint.manifest import NAME, Manifest, damaged
 from quant.errors import ModelError
+from quant.options import LoadOptions, Scheme
 
 Kind = Literal["vision", "text"]
 
@@ -23,6 +26,8 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "gpt2": ("text", "gpt2"),
 }
 
+DEFAULT_SCHEME: Scheme = "w8a8"
+
 _USE_THE_ORIGINAL = "Name the original float model: warmserve quantizes it itself."
 
 
@@ -34,6 +39,7 @@ class Source:
     folder: Path
     config: dict[str, Any]
     allow_pickle: bool = False
+    checkpoint: Manifest | None = None  # If `warmserve quantize` wrote it.
 
     @classmethod
     def open(cls, ref: str | Path, *, allow_pickle: bool = False) -> Self:
@@ -44,13 +50,16 @@ class Source:
             raise ModelError(
                 f"{name} is a file. Name the folder that holds it and its config.json."
             )
-        if path.is_dir():
-            _refuse_formats(name, [file.name for file in path.iterdir()], allow_pickle)
-        elif name.startswith(("/", ".", "~")):
-            raise ModelError(f"There is no folder {name}. Name a model's folder or its hub id.")
-        else:
+        if not path.is_dir():
+            if name.startswith(("/", ".", "~")):
+                raise ModelError(f"There is no folder {name}. Name a model's folder or its hub id.")
             path = _download(name, allow_pickle)
-        return cls(name, path.resolve(), _read_config(name, path), allow_pickle)
+        checkpoint = Manifest.read(path)
+        if checkpoint is None:
+            if any(path.glob("warmserve*.safetensors")):
+                raise damaged(path, f"it lacks {NAME}")
+            _refuse_formats(name, [file.name for file in path.iterdir()], allow_pickle)
+        return cls(name, path.resolve(), _read_config(name, path), allow_pickle, checkpoint)
 
     @property
     def kind(self) -> Kind:
@@ -64,6 +73,49 @@ class Source:
     def json(self, name: str) -> dict[str, Any] | None:
         """A JSON file of the model, or None if it has none of that name."""
         return _read_json(self.folder / name)
+
+    def weight_files(self) -> list[Path]:
+        """The files that hold the weights, whole or in shards."""
+        return _weight_files(self.name, self.folder, self.allow_pickle)
+
+    def scheme(self, options: LoadOptions) -> Scheme:
+        """The scheme that the model runs in. Raises if it is a checkpoint made otherwise."""
+        if self.checkpoint is None:
+            return options.scheme or DEFAULT_SCHEME
+        own, wanted = self.checkpoint.scheme, options.scheme or self.checkpoint.scheme
+        if wanted != own and {wanted, own} != {"w8", "w8a8"}:  # These two have the same weights.
+            raise ModelError(
+                f"{self.name} is a {own} checkpoint, and cannot run as {wanted}. "
+                "Leave --scheme out, or name the original model."
+            )
+        if not set(options.skip) <= set(self.checkpoint.skip):
+            raise ModelError(
+                f"{self.name} is quantized already, so no more of it can stay in float. "
+                "Leave --skip out, or give it to `warmserve quantize`."
+            )
+        return wanted
+
+
+def _weight_files(name: str, folder: Path, allow_pickle: bool) -> list[Path]:
+    def present(shards: Iterable[str]) -> list[Path]:
+        files = [folder / shard for shard in sorted(shards)]
+        if missing := [file.name for file in files if not file.is_file()]:
+            raise ModelError(f"{name} lacks the shard {missing[0]}. Copy it again.")
+        return files
+
+    if checkpoint := Manifest.read(folder):
+        return present(checkpoint.shards)
+    for single in ["model.safetensors", *(["pytorch_model.bin"] if allow_pickle else [])]:
+        if (folder / single).is_file():
+            return [folder / single]
+        if (index := _read_json(folder / f"{single}.index.json")) is not None:
+            if not isinstance(places := index.get("weight_map"), dict):
+                raise ModelError(f"{name} has no weight_map in {single}.index.json. Copy it again.")
+            return present({Path(str(shard)).name for shard in places.values()})
+    raise ModelError(
+        f"{name} has neither model.safetensors nor model.safetensors.index.json. "
+        "Save the model with transformers' save_pretrained()."
+    )
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:
@@ -113,7 +165,7 @@ def _refuse_formats(name: str, files: list[str], allow_pickle: bool) -> None:
     if ".bin" in suffixes:
         raise ModelError(
             f"{name} has only pickled weights (pytorch_model.bin), and a server loads only "
-            "safetensors. Convert its folder with `warmserve quantize MODEL --out DIR`."
+            "safetensors. Convert it with `warmserve quantize MODEL --out DIR`."
         )
     found = ", ".join(sorted(suffixes & {".onnx", ".h5", ".msgpack", ".pt", ".pth", ".ckpt"}))
     raise ModelError(
@@ -130,10 +182,13 @@ def _download(name: str, allow_pickle: bool) -> Path:
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
 
     try:
+        if folder := _cached(name, allow_pickle):
+            return folder
         folder = fetch("*.json", "*.jinja", "merges.txt")
         if not (folder / "config.json").is_file():
             _refuse_formats(name, HfApi().list_repo_files(name), allow_pickle)
         _read_config(name, folder)
+        Manifest.read(folder)
         folder = fetch("model*.safetensors", "warmserve*.safetensors")
         if not any(folder.glob("*.safetensors")):
             _refuse_formats(name, HfApi().list_repo_files(name), allow_pickle)
@@ -146,3 +201,20 @@ def _download(name: str, allow_pickle: bool) -> Path:
             f"({type(error).__name__}). Check the name; a gated or private model needs HF_TOKEN."
         ) from error
     return folder
+
+
+def _cached(name: str, allow_pickle: bool) -> Path | None:
+    """The model's folder in the hub's cache, if all of it is there. The hub is then not asked, so
+    a restart needs no network and gets the same revision."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    try:
+        _weight_files(name, folder, allow_pickle)
+    except ModelError:
+        return None
+    inputs = ("tokenizer.json", "preprocessor_config.json")
+    return folder if any((folder / file).is_file() for file in inputs) else None

@@ -17,31 +17,16 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _PREFIXES = ("model.", "transformer.", "vit.", "deit.", "dinov2.")
 
 
-def weight_files(source: Source) -> list[Path]:
-    """The files that hold the weights, whole or in shards."""
-    for single in ["model.safetensors", *(["pytorch_model.bin"] if source.allow_pickle else [])]:
-        if (source.folder / single).is_file():
-            return [source.folder / single]
-        if index := source.json(f"{single}.index.json"):
-            shards = sorted({Path(shard).name for shard in index.get("weight_map", {}).values()})
-            if missing := [shard for shard in shards if not (source.folder / shard).is_file()]:
-                raise ModelError(f"{source.name} lacks the shard {missing[0]}. Copy it again.")
-            return [source.folder / shard for shard in shards]
-    raise ModelError(
-        f"{source.name} has neither model.safetensors nor model.safetensors.index.json. "
-        "Save the model with transformers' save_pretrained()."
-    )
-
-
 class Weights:
     """Tensors by name, without the base model's prefix. A file is mapped only while it is read,
     so what has been quantized leaves memory."""
 
     def __init__(self, source: Source) -> None:
         self._model = source.name
+        self._unpickle = lru_cache(maxsize=1)(_unpickle)
         self._places: dict[str, tuple[Path, str]] = {}
-        for file in weight_files(source):
-            for key in _names_in(file):
+        for file in source.weight_files():
+            for key in self._names_in(file):
                 prefix = next((prefix for prefix in _PREFIXES if key.startswith(prefix)), "")
                 self._places[key.removeprefix(prefix)] = (file, key)
 
@@ -55,7 +40,7 @@ class Weights:
                 f"{self._model} lacks the tensor {name}, which its config.json calls for. "
                 "Check that the two belong together."
             )
-        tensor = _read(*self._places[name])
+        tensor = self._read(*self._places[name])
         if tensor.dtype not in _FLOATS:
             kind = "FP8" if tensor.dtype.is_floating_point else "integers"
             raise ModelError(
@@ -87,28 +72,28 @@ class Weights:
     def rms_norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm("rms", self.get(f"{name}.weight", width).float(), None, eps)
 
+    def _names_in(self, file: Path) -> list[str]:
+        if file.suffix == ".bin":
+            return list(self._unpickle(file))
+        try:
+            with safe_open(file, "pt") as tensors:
+                return list(tensors.keys())
+        except (SafetensorError, OSError) as error:
+            raise ModelError(
+                f"{file} cannot be read ({error}). Copy or download it again."
+            ) from error
 
-def _names_in(file: Path) -> list[str]:
-    if file.suffix == ".bin":
-        return list(_unpickle(file))
-    try:
+    def _read(self, file: Path, key: str) -> Tensor:
+        if file.suffix == ".bin":
+            return self._unpickle(file)[key]
         with safe_open(file, "pt") as tensors:
-            return list(tensors.keys())
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"{file} cannot be read ({error}). Copy or download it again.") from error
+            return tensors.get_tensor(key)
 
 
-def _read(file: Path, key: str) -> Tensor:
-    if file.suffix == ".bin":
-        return _unpickle(file)[key].detach()
-    with safe_open(file, "pt") as tensors:
-        return tensors.get_tensor(key)
-
-
-@lru_cache(maxsize=1)
 def _unpickle(file: Path) -> dict[str, Tensor]:
     try:
-        return dict(torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
+        content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        return {str(key): tensor.detach() for key, tensor in content.items()}
     except Exception as error:  # Unpickling fails in many ways.
         raise ModelError(
             f"{file} is damaged, or holds more than tensors ({type(error).__name__}). "

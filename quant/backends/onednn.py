@@ -5,7 +5,7 @@ Only `w8a8` has a oneDNN kernel. The other schemes, and attention, run as in `re
 
 import itertools
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -82,16 +82,35 @@ class OnednnLinear(ReferenceLinear):
             operands.dtype,
             operands.zero_point,
         )
-        key = next(_keys)
-        _packed[key] = _Packed(
-            torch.ops.onednn.qlinear_prepack(self.weight, None),
-            torch.ones(layer.rows),
-            torch.zeros(layer.rows, dtype=torch.int64),
-        )
-        weakref.finalize(self, _packed.pop, key)
-        self.register_buffer("key", torch.tensor(key))
+        self._pack(self.weight)
         if not layer.table:
             del self.weight
+
+    def _pack(self, codes: Tensor) -> None:
+        key = next(_keys)
+        _packed[key] = _Packed(
+            torch.ops.onednn.qlinear_prepack(codes, None),
+            torch.ones(self.rows),
+            torch.zeros(self.rows, dtype=torch.int64),
+        )
+        weakref.finalize(self, _packed.pop, key)
+        self.register_buffer("key", torch.tensor(key), persistent=False)
+
+    # A key means nothing to a copy or to another process, so those get the codes instead.
+    def get_extra_state(self) -> Tensor:
+        return _packed[int(self.key)].weight.to_dense().T.contiguous()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        key = int(self.key)
+        _packed[key] = replace(_packed[key], weight=torch.ops.onednn.qlinear_prepack(state, None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"codes": self.get_extra_state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        codes = state.pop("codes")
+        super().__setstate__(state)
+        self._pack(codes)
 
     def product(self, x: Tensor) -> Tensor:
         codes = (x + self.zero_point).to(self.operand_dtype).reshape(-1, x.shape[-1])

@@ -10,7 +10,9 @@ from quant import system
 from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Linear, PagedAttention, Step
 from quant.backends.native import build
 from quant.backends.native.pack import Target, features_of, pack
+from quant.errors import BackendError
 from quant.layers import Layer
+from quant.options import default_cache_dir
 
 
 class NativeLinear(Linear):
@@ -26,6 +28,19 @@ class NativeLinear(Linear):
 
     def lookup(self, ids: Tensor) -> Tensor:
         return self.lookup_op(ids, self.packed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Operators cannot be pickled, and another process has yet to load them.
+        return _reopen, (self.linear_op.namespace.removeprefix("warmserve_"), self.packed)
+
+
+def _reopen(instruction_set: str, packed: Tensor) -> Linear:
+    if instruction_set not in build.runnable(system.architecture(), system.cpu_features()):
+        raise BackendError(
+            f"This module was packed for {instruction_set}, which this CPU lacks. "
+            "Load the float module, and quantize it here."
+        )
+    return NativeBackend(default_cache_dir(), instruction_set).from_packed(packed)
 
 
 class NativePagedAttention(PagedAttention):

@@ -1,0 +1,1 @@
+"""Quantized checkpoints. docs/quantization.md defines the format, which never changes."""

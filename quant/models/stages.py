@@ -1,0 +1,68 @@
+"""A model as stages that run eagerly, one after the other, each over all the samples.
+
+So only one stage's weights need be in memory, which is what calibration and evaluation want.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from quant.backends.base import BLOCK_SIZE, Step
+from quant.models import decoder, vision
+from quant.models.decoder_config import DecoderConfig
+from quant.models.parts import Parts
+
+Stage = Callable[[Parts], nn.Module]
+
+
+def vision_stages(config: vision.VisionConfig) -> list[Stage]:
+    """From a batch of pixels to (logits, embedding)."""
+    blocks = range(config.num_layers - 1)
+    return [
+        partial(vision.Stem, config),
+        *(partial(vision.Block, config, index=i, kept=config.tokens) for i in blocks),
+        partial(vision.Tail, config, pooling="cls"),
+    ]
+
+
+def text_stages(config: DecoderConfig, longest: int) -> list[Stage]:
+    """From the ids of one window of at most `longest` tokens to its logits."""
+    return [
+        partial(_Embedding, config),
+        *(partial(WindowBlock, config, index=i, longest=longest) for i in range(config.num_layers)),
+        lambda parts: parts.linear("head"),
+    ]
+
+
+class _Embedding(nn.Module):
+    def __init__(self, config: DecoderConfig, parts: Parts) -> None:
+        super().__init__()
+        self.table = parts.linear("head" if config.tied else "embedding")
+        self.positions = None if config.rope else parts.tensor("positions")
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.table.lookup(ids)
+        return x if self.positions is None else x + self.positions[: len(ids)]
+
+
+class WindowBlock(nn.Module):
+    """A decoder block over one whole sequence: [tokens, width] -> [tokens, width]"""
+
+    def __init__(self, config: DecoderConfig, parts: Parts, index: int, longest: int) -> None:
+        super().__init__()
+        blocks, device = -(-longest // BLOCK_SIZE), parts.backend.device
+        self.block = decoder.Block(config, parts, index, blocks)
+        self._rope = config.rope.table(longest).to(device) if config.rope else None
+        self._table = torch.arange(blocks, dtype=torch.int32, device=device)[None]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.block(x, self._step(len(x)), self._rope)
+
+    def attend(self, qkv: Tensor) -> Tensor:
+        return self.block.attend(qkv, self._step(len(qkv)), self._rope)
+
+    def _step(self, tokens: int) -> Step:
+        positions = torch.arange(tokens, dtype=torch.int32, device=self._table.device)
+        return Step(positions, positions.new_tensor([0, tokens]), self._table)

@@ -1,0 +1,1 @@
+"""Quantizing any `nn.Module`: `quant.quantize`."""

@@ -1,0 +1,57 @@
+"""A user's own module, quantized and compiled whole for each batch bucket."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor, nn
+
+from quant.backends.base import Linear
+from quant.errors import ModelError
+from quant.loading import release_freed_memory
+from quant.modules.convert import convert
+from quant.runtime import Runtime
+
+
+class ModuleRunner:
+    """It takes `module` over, and changes it in place."""
+
+    def __init__(self, module: nn.Module, runtime: Runtime, buckets: Sequence[int]) -> None:
+        convert(module, runtime.scheme, runtime.options.skip, runtime.backend)
+        release_freed_memory()
+        self._device = runtime.device
+        module.to(self._device)
+        self.weight_bytes = _weight_bytes(module)
+        # Inductor keys a graph by its contents, and weights are its inputs. So this name only
+        # keeps the folders of unrelated modules apart.
+        shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
+        cache = runtime.cache_for([type(module).__qualname__, shapes])
+        self._graphs = runtime.compile([module], cache, len(buckets))
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        output = self._graphs(*[tensor.to(self._device).contiguous() for tensor in inputs])
+        return tuple(tensor.cpu() for tensor in flatten_output(output))
+
+
+def flatten_output(output: object) -> list[Tensor]:
+    """The tensors in nested tuples, lists and mappings, in order. None is dropped."""
+    match output:
+        case Tensor():
+            return [output]
+        case None:
+            return []
+        case Mapping():
+            return flatten_output(list(output.values()))
+        case tuple() | list():
+            return [tensor for item in output for tensor in flatten_output(item)]
+    raise ModelError(
+        f"The module returned a {type(output).__name__}. Return a tensor, or a tuple of them."
+    )
+
+
+def _weight_bytes(module: nn.Module) -> int:
+    kernels = [part for part in module.modules() if isinstance(part, Linear)]
+    packed = {id(buffer) for kernel in kernels for buffer in kernel.buffers()}
+    rest = itertools.chain(module.parameters(), module.buffers())
+    return sum(kernel.weight_bytes for kernel in kernels) + sum(
+        tensor.nbytes for tensor in rest if id(tensor) not in packed
+    )

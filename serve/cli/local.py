@@ -1,0 +1,188 @@
+"""The commands that need no server: `quantize`, `eval` and `doctor`."""
+
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quant.options import BackendName, Device, LoadOptions, Scheme, default_cache_dir
+from serve.cli import findings
+from serve.cli.output import show_json
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a folder.")]
+SchemeFlag = Annotated[
+    Scheme | None,
+    typer.Option("--scheme", envvar="WARMSERVE_SCHEME", help="Default: w8a8, or a checkpoint's."),
+]
+BackendFlag = Annotated[BackendName, typer.Option(envvar="WARMSERVE_BACKEND")]
+DeviceFlag = Annotated[Device, typer.Option(envvar="WARMSERVE_DEVICE")]
+Skip = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="A,B",
+        envvar="WARMSERVE_SKIP",
+        help="Patterns of layers that stay in float, such as head or blocks.0.*",
+    ),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(min=1, max=1024, envvar="WARMSERVE_THREADS", help="Default: every usable CPU."),
+]
+CacheDir = Annotated[Path | None, typer.Option(help="The disk cache, as for `run`.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def quantize(
+    model: Model,
+    out: Annotated[Path, typer.Option(help="A new or empty folder, or a checkpoint to replace.")],
+    scheme: Annotated[
+        Scheme | None,
+        typer.Option(envvar="WARMSERVE_SCHEME", help="Default: w8a8, or w4a8 with --calibration."),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="TEXT", help="A file of text like your traffic, to round int4 by."),
+    ] = None,
+    calibration_tokens: Annotated[
+        int, typer.Option(min=2, help="How much of that file is used.")
+    ] = 16384,
+    skip: Skip = None,
+    threads: Threads = None,
+) -> None:
+    """Write a quantized checkpoint, which `run` loads on any back end without the original."""
+    import torch
+
+    from quant.checkpoint.write import require_calibratable, write_checkpoint
+    from quant.samples import text_windows
+    from quant.source import DEFAULT_SCHEME, Source
+    from quant.system import usable_cpus
+
+    torch.set_num_threads(threads or usable_cpus())
+    source = Source.open(model, allow_pickle=True)
+    scheme, windows = scheme or ("w4a8" if calibration else DEFAULT_SCHEME), []
+    if calibration:
+        require_calibratable(source, scheme)
+        windows = text_windows(source, calibration, calibration_tokens, spread=True)
+    # An exit removes the draft, which the default action would leave.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with findings.progress_bar("Quantizing") as progress:
+            manifest = write_checkpoint(
+                source, out, scheme, skip=_patterns(skip), calibration=windows, progress=progress
+            )
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    findings.show_checkpoint(out.expanduser(), manifest)
+
+
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A float model, or a checkpoint.")],
+    data: Annotated[
+        Path | None, typer.Argument(metavar="DATA", help="A text file, or a folder of photos.")
+    ] = None,
+    scheme: SchemeFlag = None,
+    skip: Skip = None,
+    original: Annotated[
+        str | None, typer.Option(help="The float model. Default: the one a checkpoint names.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=2, help="How much of a text is used.")] = 8192,
+    window: Annotated[int, typer.Option(min=2, help="Tokens that are read as one piece.")] = 512,
+    pictures: Annotated[int, typer.Option(min=1, help="How many photos are used.")] = 256,
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = "auto",
+    threads: Threads = None,
+    cache_dir: CacheDir = None,
+    as_json: Json = False,
+) -> None:
+    """Measure what quantizing loses against float32, on your own text or photos."""
+    from quant.errors import InputError
+    from quant.evaluation import evaluate_pictures, evaluate_text, open_original
+    from quant.runtime import Runtime
+    from quant.samples import read_pictures, text_windows
+    from quant.source import Source
+
+    source = Source.open(model, allow_pickle=True)
+    if data is None:
+        wanted = "a text file" if source.kind == "text" else "a folder of photos"
+        raise InputError(f"Name {wanted} to measure on: warmserve eval MODEL DATA")
+    exact = open_original(source, original)
+    options = LoadOptions(
+        scheme, backend, device, threads, _patterns(skip), cache_dir=_cache(cache_dir)
+    )
+    with findings.progress_bar("Measuring") as progress:
+        if source.kind == "text":
+            windows = text_windows(source, data, tokens, window)
+            runtime = Runtime(options, source=source)
+            result = evaluate_text(source, runtime, windows, exact, progress)
+        else:
+            pixels = read_pictures(data, source.family.read_config(source).preprocessing, pictures)
+            runtime = Runtime(options, source=source)
+            result = evaluate_pictures(source, runtime, pixels, exact, progress)
+    if as_json:
+        show_json({"model": model, **asdict(result)})
+    else:
+        findings.show_evaluation(model, result)
+
+
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A model to check for the five traps.")
+    ] = None,
+    scheme: SchemeFlag = None,
+    skip: Skip = None,
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = "auto",
+    threads: Threads = None,
+    cache_dir: CacheDir = None,
+    as_json: Json = False,
+) -> None:
+    """Show what this machine can do, and whether a model runs well on it."""
+    import torch
+
+    from quant import system
+    from quant.doctor import examine_backends
+    from serve.engines.traps import diagnose
+    from serve.settings import ModelSettings
+
+    threads, cache_dir, diagnosis = threads or system.usable_cpus(), _cache(cache_dir), None
+    if model is not None:  # First, as oneDNN's log can only be turned on before oneDNN runs.
+        settings = ModelSettings(
+            name="model",
+            source=model,
+            scheme=scheme,
+            skip=_patterns(skip),
+            backend=backend,
+            device=device,
+            threads=threads,
+        )
+        with findings.progress_bar("Loading and warming") as progress:
+            diagnosis = diagnose(settings, cache_dir, progress)
+    torch.set_num_threads(threads)
+    with findings.progress_bar("Checking the back ends"):
+        backends = examine_backends(cache_dir)
+    machine = {
+        "cpu": system.cpu_name(),
+        "architecture": system.architecture(),
+        "features": sorted(system.cpu_features()),
+        "threads": threads,
+        "memory_bytes": system.memory_limit(),
+        "torch": str(torch.__version__),
+    }
+    if as_json:
+        report = {"machine": machine, "backends": [asdict(each) for each in backends]}
+        show_json(report | {"model": diagnosis and asdict(diagnosis)})
+    else:
+        findings.show_machine(machine, backends)
+        if diagnosis:
+            findings.show_diagnosis(str(model), diagnosis)
+
+
+def _patterns(flags: list[str] | None) -> tuple[str, ...]:
+    return tuple(each.strip() for flag in flags or () for each in flag.split(",") if each.strip())
+
+
+def _cache(flag: Path | None) -> Path:
+    return flag.expanduser() if flag else default_cache_dir()
