@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from quant.errors import ModelError
 from quant.events import Emit, discard
 from quant.onednn_log import OnednnLog
 from quant.options import LoadOptions
@@ -29,9 +28,7 @@ def load_engine(
     `watch_onednn` takes over the process's C `stdout` for good, to read oneDNN's log. That suits
     a replica, which has one model. Turn it off to use engines inside another program.
     """
-    if (settings.source is None) == (settings.factory is None):
-        raise ModelError(f"the model {settings.name!r} needs a source or a factory; give just one")
-    source = None if settings.source is None else Source.open(settings.source)
+    source = Source.open(settings.source) if settings.source else None
     options = LoadOptions(
         scheme=settings.scheme,
         backend=settings.backend,
@@ -45,7 +42,7 @@ def load_engine(
     def start(num_buckets: int) -> Lifecycle:
         # oneDNN reads its settings when it first runs, which is when back ends are compared.
         log = OnednnLog(emit, num_buckets) if watch_onednn else None
-        runtime = Runtime(options, emit)
+        runtime = Runtime(options, emit, source)
         if log:
             log.start()
         return Lifecycle(runtime, log)
@@ -53,7 +50,9 @@ def load_engine(
     if source is not None and source.kind == "text":
         return load_text_engine(source, settings, start(most_text_buckets(settings)))
 
-    buckets = _batch_buckets(settings)
+    buckets = sorted(
+        set(settings.buckets or powers_of_two(settings.max_batch or DEFAULT_MAX_BATCH))
+    )
     max_batch = settings.max_batch or buckets[-1]
     lifecycle = start(len(buckets))
     model: BatchModel
@@ -63,11 +62,3 @@ def load_engine(
         runner = VisionRunner(source, lifecycle.runtime, buckets, settings.pooling)
         model = VisionModel(runner, max_batch)
     return BatchEngine(model, lifecycle, buckets, settings.warm)
-
-
-def _batch_buckets(settings: ModelSettings) -> tuple[int, ...]:
-    if settings.buckets is None:
-        return powers_of_two(settings.max_batch or DEFAULT_MAX_BATCH)
-    if min(settings.buckets, default=0) < 1:
-        raise ModelError(f"buckets is {list(settings.buckets)}; list batch sizes of 1 or more")
-    return tuple(sorted(set(settings.buckets)))

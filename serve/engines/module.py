@@ -1,14 +1,14 @@
 """A user's own `nn.Module`, built by the factory that the config file names, as a batch model."""
 
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
 from quant.errors import InputError, ModelError
-from quant.runners.module import ModuleRunner
+from quant.runners.module import ModuleRunner, flatten_output
 from quant.runtime import Runtime
 from serve.engines.batch import as_numpy, copy_checked
 from serve.engines.lifecycle import one_line
@@ -52,11 +52,6 @@ def _input_specs(inputs: Sequence[ModuleInput]) -> tuple[TensorSpec, ...]:
             raise ModelError(
                 f"input_{index} has the dtype {given.dtype!r}; use one of {', '.join(_DTYPES)}"
             )
-        if any(size < 1 for size in given.shape):
-            raise ModelError(
-                f"input_{index} has the shape {list(given.shape)}; "
-                "give fixed, positive sizes and leave the batch dimension out"
-            )
     return tuple(TensorSpec(given.shape, given.dtype) for given in inputs)
 
 
@@ -93,7 +88,7 @@ def _output_specs(
     zeros = [torch.from_numpy(np.zeros((rows, *spec.shape), spec.dtype)) for spec in inputs]
     try:
         with torch.no_grad():
-            outputs = _tensors(module(*zeros))
+            outputs = flatten_output(module(*zeros))
     except ModelError:
         raise
     except Exception as error:
@@ -110,18 +105,3 @@ def _output_specs(
                 "every output needs the batch as its first dimension"
             )
     return tuple(TensorSpec(tuple(out.shape[1:]), as_numpy(out).dtype.name) for out in outputs)
-
-
-def _tensors(output: object) -> list[torch.Tensor]:
-    match output:
-        case torch.Tensor():
-            return [output]
-        case None:
-            return []
-        case Mapping():
-            return _tensors(list(output.values()))
-        case tuple() | list():
-            return [tensor for item in output for tensor in _tensors(item)]
-    raise ModelError(
-        f"the module returned a {type(output).__name__}; return a tensor, or a tuple of them"
-    )

@@ -1,7 +1,5 @@
 """Sizes and assembles a text engine."""
 
-import logging
-
 import torch
 
 from quant.models.decoder_config import DecoderConfig
@@ -16,8 +14,6 @@ from serve.engines.text.engine import TextEngine
 from serve.engines.text.memory import Footprint, plan_memory
 from serve.engines.text.scheduler import Limits, Scheduler
 from serve.settings import ModelSettings
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_SEQUENCES = 64
 
@@ -47,7 +43,6 @@ def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecyc
         kv_cache=settings.kv_cache,
         max_context=settings.max_context,
     )
-    logger.info("%s: %s", settings.name, plan.summary)
     runner = DecoderRunner(
         source,
         runtime,

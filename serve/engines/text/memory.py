@@ -59,7 +59,7 @@ def plan_memory(
             raise too_large(cache, "lower --max-context")
         # Other models share the machine, so the default leaves them at least half of the room.
         share = room // 2 if on_gpu else min(room // 2, max(GIB, model.weight_bytes))
-        kv_cache = max(least, min(share, model.max_sequences * context_bytes))
+        kv_cache = max(least, min(_round_down(share), model.max_sequences * context_bytes))
     elif kv_cache > room:
         raise too_large(f"a KV cache of {_size(kv_cache)}", f"keep --kv-cache under {_size(room)}")
     elif kv_cache < least:
@@ -78,6 +78,13 @@ def plan_memory(
     if num_tokens < context:
         summary += f", capped from {context:,} (--kv-cache raises it)"
     return MemoryPlan(num_blocks, num_blocks * block_bytes, min(context, num_tokens), summary)
+
+
+def _round_down(count: int) -> int:
+    """Keep four binary digits. Graphs are compiled for the cache's size, so a restart that finds
+    a little less memory free should choose the same one."""
+    dropped = max(count.bit_length() - 4, 0)
+    return count >> dropped << dropped
 
 
 def _size(count: int) -> str:

@@ -36,9 +36,10 @@ def test_the_default_cache_grows_to_hold_a_context_that_was_asked_for():
     assert (result.kv_cache_bytes, result.max_context) == (4 * GIB, 32768)
 
 
-def test_a_gpu_gives_half_of_what_is_left():
+def test_a_gpu_gives_half_of_what_is_left_and_ignores_small_changes():
     result = plan(LARGE, 80 * GIB, on_gpu=True)
-    assert result.kv_cache_bytes == 36.25 * GIB
+    assert result.kv_cache_bytes == 36 * GIB
+    assert plan(LARGE, 80 * GIB - 9 * MIB, on_gpu=True).num_blocks == result.num_blocks
     assert "free GPU memory" in result.summary
 
 
