@@ -3,6 +3,7 @@
 import typer
 
 from loadtest import run_command
+from loadtest.chaos import chaos
 from loadtest.compare import cli as compare
 from loadtest.errors import LoadTestError
 from loadtest.output.tables import printable
@@ -15,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run")(run_command.command)
+app.command()(chaos)
 app.add_typer(compare.app, name="compare")
 
 

@@ -23,6 +23,7 @@ _REMEDIES = {
 class Job:
     """One model on the targets that share its load."""
 
+    name: str  # What tells it from the other jobs.
     targets: tuple[str, ...]
     model: Model
     send: Send
@@ -45,7 +46,8 @@ async def plan(targets: Sequence[Target], settings: RunSettings, sources: Source
                 await _require_metrics(metrics, model)
             send = round_robin([await _sender(target, model, sources) for target in group])
             addresses = tuple(str(target.address) for target in group)
-            jobs.append(Job(addresses, model, send, sources.workload(model), metrics))
+            name = f"{model.name} on {addresses[0]}" if settings.separately else model.name
+            jobs.append(Job(name, addresses, model, send, sources.workload(model), metrics))
     return jobs
 
 

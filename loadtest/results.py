@@ -36,6 +36,7 @@ class Stage:
 
 @dataclass
 class Series:
+    name: str
     targets: tuple[str, ...]
     model: str
     kind: Kind

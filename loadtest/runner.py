@@ -46,8 +46,7 @@ async def run(settings: RunSettings, progress: Progress | None = None) -> Result
         results.interrupted = True
     results.series = [series for series in results.series if series.stages]
     for series in results.series:
-        name = f"{series.model} on {series.targets[0]}" if settings.separately else series.model
-        results.failures += [f"{name}: {failure}" for failure in settings.failures(series)]
+        results.failures += [f"{series.name}: {failure}" for failure in settings.failures(series)]
     return results
 
 
@@ -67,7 +66,12 @@ class _SeriesRunner:
         self._trace_seconds = trace_seconds
         model, workload = job.model, job.workload
         self.series = Series(
-            job.targets, model.name, model.kind, workload.description, swept=settings.sweep
+            job.name,
+            job.targets,
+            model.name,
+            model.kind,
+            workload.description,
+            swept=settings.sweep,
         )
         self.series.notes += workload.notes
 
@@ -89,7 +93,7 @@ class _SeriesRunner:
 
     async def _warm_up(self) -> None:
         job, settings, recording = self._job, self._settings, Recording()
-        with self._progress(f"{job.model.name}, warm-up", recording, settings.warmup):
+        with self._progress(f"{job.name}, warm-up", recording, settings.warmup):
             await closed_loop(
                 job.send,
                 job.workload.requests,
@@ -136,7 +140,7 @@ class _SeriesRunner:
         seconds = settings.duration or DEFAULT_SECONDS
         if not settings.duration and settings.requests and not settings.sweep:
             seconds = math.inf
-        title = f"{job.model.name}, {load}"
+        title = f"{job.name}, {load}"
 
         if load.concurrency:
             requests = itertools.islice(job.workload.requests, settings.requests)

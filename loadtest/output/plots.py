@@ -73,9 +73,9 @@ def _against_throughput(axes: Axes, series: Series) -> None:
         axes.annotate(
             str(stage.load),
             _point(stage, "p99"),
-            xytext=(-4, 5),
+            xytext=(0, 7),
             textcoords="offset points",
-            ha="right",
+            ha="center",
             color=_GREY,
             fontsize=8,
         )
