@@ -1,0 +1,112 @@
+"""The disk cache: what it reuses, what it shares, and what it rebuilds."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from quant import cache
+from quant.backends.native.backend import NativeBackend
+from quant.errors import QuantError
+from quant.options import LoadOptions
+from quant.runners.vision import VisionRunner
+from quant.runtime import Runtime
+from quant.sealed import SealedFolder
+from quant.source import Source
+from tests import tiny
+
+PIXELS = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def own_cache(tmp_path, cache_dir):
+    NativeBackend(cache_dir)  # Its kernels stay loaded, so they are not built again here.
+    return tmp_path / "cache"
+
+
+def start(folder, cache_dir, scheme="w8a8"):
+    runtime = Runtime(LoadOptions(scheme, "native", on_unwarmed="eager", cache_dir=cache_dir))
+    runtime.mark_ready()
+    return VisionRunner(Source.open(folder), runtime, [1])
+
+
+def answer(folder, cache_dir, scheme="w8a8"):
+    return start(folder, cache_dir, scheme)(PIXELS)[0]
+
+
+def layers(cache_dir):
+    return {path: path.stat().st_mtime_ns for path in cache_dir.glob("models/*/*/layers/*")}
+
+
+def test_a_restart_maps_the_same_files_wherever_the_model_was_copied(tiny_vit, own_cache, tmp_path):
+    expected, written = answer(tiny_vit, own_cache), layers(own_cache)
+    runner = start(shutil.copytree(tiny_vit, tmp_path / "copy"), own_cache)
+    assert torch.equal(runner(PIXELS)[0], expected)
+    assert layers(own_cache) == written
+    mapped = {m.path: m.anonymous for m in psutil.Process().memory_maps()}
+    assert [mapped[str(path)] for path in written] == [0] * 14  # No page is a private copy.
+
+
+def test_other_weights_or_another_scheme_get_their_own_entry(own_cache, tmp_path):
+    folder = tiny.vision(tmp_path / "model")
+    first = answer(folder, own_cache)
+    assert not torch.equal(answer(folder, own_cache, "w4a8"), first)
+    assert not torch.equal(answer(tiny.vision(folder, seed=1), own_cache), first)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(path.read_bytes()[:100]),
+        lambda path: path.write_bytes(path.read_bytes()[:-64] + b"\x55" * 64),
+        lambda path: path.unlink(),
+        lambda path: path.parent.with_suffix(".json").write_text("{"),
+    ],
+    ids=["truncated", "changed", "gone", "manifest"],
+)
+def test_damage_is_rebuilt(tiny_vit, own_cache, damage):
+    expected = answer(tiny_vit, own_cache)
+    [path] = own_cache.glob("models/*/*/layers/blocks.0.up")
+    whole = path.read_bytes()
+    damage(path)
+    assert torch.equal(answer(tiny_vit, own_cache), expected)
+    assert path.read_bytes() == whole
+
+
+def test_replicas_that_start_together_agree(tiny_vit, own_cache):
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda _: answer(tiny_vit, own_cache), range(3)))
+    assert all(torch.equal(each, answer(tiny_vit, own_cache)) for each in answers)
+
+
+def test_a_cache_from_another_cpu_is_logged_with_the_reason(
+    tiny_vit, own_cache, monkeypatch, caplog
+):
+    here = cache._stamp()
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_stamp", lambda: here | {"CPU": here["CPU"] + " sve9"})
+        start(tiny_vit, own_cache)
+    assert not caplog.text
+    start(tiny_vit, own_cache)
+    assert "another CPU (only there: sve9; only here: nothing)" in caplog.text
+    assert len(layers(own_cache)) == 2 * 14
+
+
+def test_what_an_interrupted_writer_left_is_dropped(tmp_path):
+    folder = SealedFolder(tmp_path / "entry")
+    with folder.locked():
+        (folder.path / "whole").write_text("1")
+        folder.seal()
+        (folder.path / "half").write_text("2")
+        folder.verify()
+    assert [path.name for path in folder.path.iterdir()] == ["whole"]
+
+
+def test_an_unwritable_cache_gets_one_line(tiny_vit, own_cache):
+    own_cache.write_text("a file is in the way")
+    with pytest.raises(
+        QuantError, match=r"^The cache at .* cannot be written .*--cache-dir[^\n]*$"
+    ):
+        start(tiny_vit, own_cache)
