@@ -69,7 +69,7 @@ class Experiment(ExitStack):
     def start(self) -> None:
         """Bring it all up, and record each request's undisturbed answer."""
         self.cluster = self.enter_context(LocalCluster())
-        self.cluster.add_nodes(2, cpus=1)
+        self.cluster.add_nodes(2, cpus=4)
         self.frontends = [self.cluster.add_frontend(*self.arguments) for _ in range(2)]
         for frontend in self.frontends:
             frontend.wait_until_ready()

@@ -5,12 +5,13 @@ import gc
 import logging
 import signal
 from collections.abc import Callable, Coroutine
+from contextlib import redirect_stdout
 from typing import Any
 
 import prometheus_client
 import uvloop
 
-from serve import tracing
+from serve import logs, tracing
 from serve.cluster.connection import Connection, in_thread
 from serve.config import Config
 from serve.frontend.catalog import Catalog
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 
 def serve(config: Config, ray_address: Callable[[], str]) -> None:
     """Serve until SIGTERM or Ctrl-C. `ray_address` may block while an embedded Ray starts."""
-    with tracing.exporting(config.server.otlp_endpoint):
+    # Ray prints a paragraph for each process that dies, and the controller says it in a line.
+    with tracing.exporting(config.server.otlp_endpoint), redirect_stdout(logs.DebugStream()):
         uvloop.run(_Frontend(config, ray_address).run())
 
 

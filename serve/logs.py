@@ -1,5 +1,6 @@
 """Log lines as text or JSON, on stderr. Pass `extra={"request_id": ...}` to tag one."""
 
+import io
 import json
 import logging
 import sys
@@ -59,6 +60,15 @@ class _Stderr(logging.Handler):
             print(self.format(record), file=sys.stderr, flush=True)
         except Exception:
             self.handleError(record)
+
+
+class DebugStream(io.StringIO):
+    """Stands in for stdout, to turn what a library prints into debug lines."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            logging.getLogger(__name__).debug("%s", text.strip())
+        return len(text)
 
 
 def configure(format: str = "text", level: str = "info") -> None:

@@ -20,6 +20,7 @@ class WarmupProgress:
             console=Console(stderr=True),
             refresh_per_second=2,
             transient=True,
+            redirect_stdout=False,
             disable=log_format != "text" or not sys.stderr.isatty(),
         )
         self._tasks: dict[str, TaskID] = {}

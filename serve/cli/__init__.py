@@ -1,12 +1,11 @@
 """The `warmserve` command. Commands import what is heavy only when they run."""
 
-import importlib.util
 import sys
 
 import typer
 
 from quant.errors import QuantError
-from serve.cli import remote
+from serve.cli import local, remote
 from serve.cli.run import run
 from serve.errors import ServeError
 
@@ -24,12 +23,9 @@ app.command()(remote.status)
 app.command()(remote.load)
 app.command()(remote.unload)
 app.command()(remote.scale)
-if importlib.util.find_spec("serve.cli.local"):
-    from serve.cli import local
-
-    app.command()(local.quantize)
-    app.command("eval")(local.evaluate)
-    app.command()(local.doctor)
+app.command()(local.quantize)
+app.command("eval")(local.evaluate)
+app.command()(local.doctor)
 
 
 def main() -> None:

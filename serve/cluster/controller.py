@@ -14,26 +14,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import ray
-from ray.actor import ActorHandle
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError
 from ray.experimental import internal_kv
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from serve.cluster import placement
+from serve.cluster import actors, placement
 from serve.cluster.journal import drain
 from serve.cluster.messages import (
     NAMESPACE,
     LogLine,
     Order,
     ReplicaEvent,
-    ReplicaSpec,
     Report,
     VersionView,
     View,
-    actor_name,
 )
-from serve.cluster.replica import MAX_CALLS, Replica
 from serve.cluster.state import Model, ReplicaRecord, State, Version
 from serve.cluster.status import ReplicaStatus
 from serve.errors import FailedPrecondition
@@ -46,7 +40,7 @@ PROCESS_START_SECONDS = 120.0
 MAX_BACKOFF_SECONDS = 60.0
 
 _STATE_KEY = b"state"
-_ReplicaActor = ray.remote(Replica)
+_DIED = "its process or its node died (out of memory, perhaps)"
 
 
 @dataclass
@@ -71,6 +65,8 @@ class Controller:
         for model, version in self._state.versions():
             for replica in version.replicas:
                 self._watch_over(model, version, replica)
+        if saved:
+            self._logs.append(LogLine(logging.WARNING, "the controller has restarted", ""))
         self._ticker = asyncio.create_task(self._tick())
         self._ticker.add_done_callback(_restart_on_error)
 
@@ -227,7 +223,7 @@ class Controller:
         missing = (wanted if version.retired_at is None else min(wanted, 1)) - len(version.live)
         if missing <= 0 or time.time() < version.retry_at:
             return False
-        nodes = self._nodes(version)
+        nodes = actors.nodes(self._state, version)
         demand = placement.demand_of(version.settings, nodes, self._embedded)
         # All are placed before any starts, so that each knows how many share its node.
         for node in [placement.place(demand, nodes) for _ in range(missing)]:
@@ -241,26 +237,12 @@ class Controller:
             replica = ReplicaRecord(status, demand)
             version.replicas.append(replica)
             self._save()  # First, or a restart in between would leave an actor that nobody knows.
-            _create_actor(version, replica, node)
+            actors.create(version, replica, node)
             self._watch_over(model, version, replica)
         return True
 
-    def _nodes(self, placing: Version) -> list[placement.Node]:
-        nodes = {
-            node["NodeID"]: placement.Node(node["NodeID"], node["Resources"], {**node["Resources"]})
-            for node in ray.nodes()
-            if node["Alive"]
-        }
-        for _, version in self._state.versions():
-            for replica in version.replicas:
-                if node := nodes.get(replica.status.node_id):
-                    sibling = version is placing and replica.draining_since is None
-                    node.reserve(replica.demand, sibling)
-        return list(nodes.values())
-
     def _remove(self, version: Version, replica: ReplicaRecord) -> None:
-        with suppress(ValueError):  # It is dead already.
-            ray.kill(_find_actor(replica))
+        actors.kill(replica)
         version.replicas.remove(replica)
         self._supervisors.pop(replica).cancel()
 
@@ -271,18 +253,26 @@ class Controller:
         self._supervisors[replica].add_done_callback(_restart_on_error)
 
     async def _supervise(self, model: Model, version: Version, replica: ReplicaRecord) -> None:
+        died = False
         try:
-            problem, died = await self._follow(model, version, replica), False
+            problem = await self._follow(model, version, replica)
+        except ActorDiedError as error:
+            died = not error.actor_init_failed
+            problem = _DIED if died else f"it cannot start: {str(error).splitlines()[-1]}"
         except (RayError, ValueError):
-            problem, died = "its process or its node died (out of memory, perhaps)", True
+            problem, died = _DIED, True
         if replica not in version.replicas:  # Its last report led to its removal.
             return
         self._remove(version, replica)
         version.problem = problem
-        if replica.status.state not in ("ready", "draining"):
+        # Ray takes some seconds to see that a node is dead, and meanwhile it looks inviting.
+        sent_to_dead_node = (
+            died and replica.status.state == "pending" and actors.node_is_dead(replica)
+        )
+        if replica.status.state not in ("ready", "draining") and not sent_to_dead_node:
             version.failed_starts += 1
             version.retry_at = time.time() + min(2.0**version.failed_starts, MAX_BACKOFF_SECONDS)
-        # A death may be bad luck, but the same error would only come again.
+        # One death may be bad luck, but an error would only come again.
         if version is model.pending and version.failed_starts > died:
             model.abandon(problem)
         else:
@@ -291,7 +281,7 @@ class Controller:
 
     async def _follow(self, model: Model, version: Version, replica: ReplicaRecord) -> str:
         """Take a replica's reports for as long as it is well, and then say what is wrong."""
-        actor, serial = _find_actor(replica), -1
+        actor, serial = actors.find(replica), -1
         while True:
             asked_at = time.time()
             call: asyncio.Future[Report] = actor.report.remote(serial).as_future()
@@ -354,39 +344,6 @@ class Controller:
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.wait()
-
-
-def _create_actor(version: Version, replica: ReplicaRecord, node: placement.Node | None) -> None:
-    """With no node, Ray starts it wherever room appears, and an autoscaler sees the demand."""
-    settings, demand = version.settings, replica.demand
-    if "GPU" not in demand:
-        settings = settings.model_copy(update={"device": "cpu"})
-    spec = ReplicaSpec(
-        replica.status.id,
-        version.number,
-        settings,
-        version.order.cache_dir,
-        neighbours=node.siblings if node else 1,
-    )
-    _ReplicaActor.options(
-        name=actor_name(spec.id),
-        namespace=NAMESPACE,
-        lifetime="detached",
-        num_cpus=demand.get("CPU", 0),
-        num_gpus=demand.get("GPU", 0),
-        memory=int(demand.get("memory", 0)) or None,
-        scheduling_strategy=(
-            NodeAffinitySchedulingStrategy(node.id, soft=True, _spill_on_unavailable=True)
-            if node
-            else "DEFAULT"
-        ),
-        max_concurrency=MAX_CALLS,
-        enable_task_events=False,
-    ).remote(spec)
-
-
-def _find_actor(replica: ReplicaRecord) -> ActorHandle:
-    return ray.get_actor(actor_name(replica.status.id), NAMESPACE)
 
 
 def _restart_on_error(task: asyncio.Task[None]) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pydantic import ByteSize
 
 from quant.events import Emit
+from quant.source import Source
 from quant.system import memory_limit, usable_cpus
 from serve.engines.messages import EngineInfo
 from serve.settings import ModelSettings
@@ -44,6 +45,8 @@ def host_engine(
     os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray has set it from the CPU reservation.
     if settings.python_path is not None:
         sys.path.append(str(settings.python_path))
+    if settings.source is not None:
+        Source.open(settings.source)  # A wrong name should not have to wait for torch's import.
 
     from serve.engines.load import load_engine
 

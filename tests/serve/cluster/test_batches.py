@@ -132,7 +132,7 @@ def test_a_poisonous_request_costs_two_replicas_and_its_company_nothing(rig):
 def test_a_load_that_fails_or_finds_no_room_leaves_the_old_version_serving(rig, tmp_path):
     assert rig.send(ECHO, 1).result() == [1]
     [before] = rig.replicas()
-    with pytest.raises(FailedPrecondition, match=r"config\.json.*still serves"):
+    with pytest.raises(FailedPrecondition, match=r"no safetensors.*still serves"):
         rig.admin.load("own", str(tmp_path))
     with pytest.raises(
         FailedPrecondition, match=r"no room: a replica needs 4096 CPU.*still serves"

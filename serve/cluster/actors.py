@@ -1,0 +1,69 @@
+"""What the controller asks of Ray: its nodes, and to start, find and kill replicas."""
+
+from contextlib import suppress
+
+import ray
+from ray.actor import ActorHandle
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from serve.cluster.messages import NAMESPACE, ReplicaSpec, actor_name
+from serve.cluster.placement import Node
+from serve.cluster.replica import MAX_CALLS, Replica
+from serve.cluster.state import ReplicaRecord, State, Version
+
+_ReplicaActor = ray.remote(Replica)
+
+
+def nodes(state: State, placing: Version) -> list[Node]:
+    """The live nodes, less what our replicas have reserved on them."""
+    alive = {
+        node["NodeID"]: Node(node["NodeID"], node["Resources"], dict(node["Resources"]))
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+    for _, version in state.versions():
+        for replica in version.replicas:
+            if node := alive.get(replica.status.node_id):
+                sibling = version is placing and replica.draining_since is None
+                node.reserve(replica.demand, sibling)
+    return list(alive.values())
+
+
+def node_is_dead(replica: ReplicaRecord) -> bool:
+    return any(n["NodeID"] == replica.status.node_id and not n["Alive"] for n in ray.nodes())
+
+
+def create(version: Version, replica: ReplicaRecord, node: Node | None) -> None:
+    """With no node, Ray starts it wherever room appears, and an autoscaler sees the demand."""
+    settings, demand = version.settings, replica.demand
+    if "GPU" not in demand:
+        settings = settings.model_copy(update={"device": "cpu"})
+    neighbours = node.siblings if node else 1
+    spec = ReplicaSpec(
+        replica.status.id, version.number, settings, version.order.cache_dir, neighbours
+    )
+    # Another job may hold the node's resources, so Ray may choose otherwise. But it puts an actor
+    # that reserves nothing on a random node, unless the choice is binding.
+    soft = bool(demand)
+    affinity = node and NodeAffinitySchedulingStrategy(node.id, soft, _spill_on_unavailable=soft)
+    _ReplicaActor.options(
+        name=actor_name(spec.id),
+        namespace=NAMESPACE,
+        lifetime="detached",
+        num_cpus=demand.get("CPU", 0),
+        num_gpus=demand.get("GPU", 0),
+        memory=int(demand.get("memory", 0)) or None,
+        scheduling_strategy=affinity or "DEFAULT",
+        max_concurrency=MAX_CALLS,
+        enable_task_events=False,
+    ).remote(spec)
+
+
+def find(replica: ReplicaRecord) -> ActorHandle:
+    """Raises ValueError if it is dead."""
+    return ray.get_actor(actor_name(replica.status.id), NAMESPACE)
+
+
+def kill(replica: ReplicaRecord) -> None:
+    with suppress(ValueError):
+        ray.kill(find(replica))
