@@ -7,10 +7,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from quant.errors import InputError, ModelError
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+# Imported here, since Pillow would otherwise load its readers during the first request.
+_READERS = JpegImageFile, PngImageFile, WebPImageFile, GifImageFile, BmpImageFile, TiffImageFile
+FORMATS = tuple(str(reader.format) for reader in _READERS)
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 1_000_000
 

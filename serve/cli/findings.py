@@ -14,7 +14,7 @@ from rich.filesize import decimal
 
 from quant.checkpoint.manifest import Manifest
 from quant.progress import Progress
-from serve.cli.output import _harmless as harmless
+from serve.cli.output import harmless
 
 if TYPE_CHECKING:  # These import torch.
     from quant.doctor import BackendReport

@@ -20,7 +20,7 @@ from serve.stubs import warmserve_pb2 as pb
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def _harmless(text: object) -> str:
+def harmless(text: object) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
@@ -38,28 +38,28 @@ def show_json(value: object) -> None:
 
 
 def complain(message: str) -> None:
-    print(_harmless(message), file=sys.stderr)
+    print(harmless(message), file=sys.stderr)
 
 
 def waiting(message: str) -> AbstractContextManager[object]:
-    return Console(stderr=True).status(Text(_harmless(message)))
+    return Console(stderr=True).status(Text(harmless(message)))
 
 
 def show_classes(file: Path, result: pb.Classification) -> None:
-    print(_harmless(file))
+    print(harmless(file))
     for prediction in result.predictions:
-        print(f"  {prediction.probability:6.1%}  {_harmless(prediction.label)}")
+        print(f"  {prediction.probability:6.1%}  {harmless(prediction.label)}")
 
 
 def show_embedding(file: Path, embedding: pb.Embedding) -> None:
-    print(_harmless(file), " ".join(f"{value:.6g}" for value in embedding.values), sep="\t")
+    print(harmless(file), " ".join(f"{value:.6g}" for value in embedding.values), sep="\t")
 
 
 def show_stream(replies: Iterable[pb.GenerateResponse]) -> None:
     """A pipe gets the text exactly, with one newline after it."""
     on_terminal = sys.stdout.isatty()
     for reply in replies:
-        print(_harmless(reply.text) if on_terminal else reply.text, end="", flush=True)
+        print(harmless(reply.text) if on_terminal else reply.text, end="", flush=True)
     print()
     if on_terminal and reply.finish_reason == "length":
         complain(f"(Cut off after {reply.usage.generated_tokens} tokens. See --max-tokens.)")
@@ -75,16 +75,16 @@ def show_models(models: Sequence[pb.ModelStatus]) -> None:
         facts = [model.kind, model.scheme, f"{ready} of {model.replicas_wanted} replicas ready"]
         console.print(
             Text.assemble(
-                (_harmless(model.name), "bold"),
+                (harmless(model.name), "bold"),
                 "  ",
                 (model.state, "green" if model.state == "ready" else "yellow"),
-                _harmless("  " + ", ".join(filter(None, [*facts, model.source]))),
+                harmless("  " + ", ".join(filter(None, [*facts, model.source]))),
             )
         )
         if model.replicas:
             console.print(_replicas(model.replicas))
         for note in _notes(model):
-            console.print(Text(f"  {_harmless(note)}", "yellow"))
+            console.print(Text(f"  {harmless(note)}", "yellow"))
 
 
 def _replicas(replicas: Sequence[pb.ReplicaStatus]) -> Table:
@@ -102,7 +102,7 @@ def _replicas(replicas: Sequence[pb.ReplicaStatus]) -> Table:
             replica.threads,
             decimal(replica.weight_bytes) if replica.weight_bytes else "",
         )
-        table.add_row(*(Text(_harmless(cell or "-")) for cell in cells))
+        table.add_row(*(Text(harmless(cell or "-")) for cell in cells))
     return table
 
 

@@ -11,13 +11,13 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from serve.cli import output
+from serve.cli.flags import Command, setting_flags, with_parameters
 from serve.client import DEFAULT_ADDRESS, Client, Tls
 from serve.errors import InvalidArgument, NotFound
 from serve.frontend.validation import json_object
 from serve.settings import ModelOptions
 
 Reply = TypeVar("Reply")
-Command = Callable[..., None]
 
 # Enough requests at once for the server to fill its batches.
 _FILES_AT_ONCE = 8
@@ -59,29 +59,7 @@ def _connected(command: Command) -> Command:
             command(client, **arguments)
 
     own = list(inspect.signature(command).parameters.values())[1:]
-    return _with_parameters(run, [*own, *shared.values()])
-
-
-def _with_model_options(command: Command) -> Command:
-    """Turns a command's `**options` into a flag for each model setting. The server parses them."""
-    *own, _ = inspect.signature(command).parameters.values()
-    for name, field in ModelOptions.model_fields.items():
-        flag = typer.Option(help=field.description, metavar="VALUE", rich_help_panel="Settings")
-        own.append(
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None,
-                annotation=Annotated[str | None, flag],
-            )
-        )
-    return _with_parameters(command, own)
-
-
-def _with_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+    return with_parameters(run, [*own, *shared.values()])
 
 
 @_connected
@@ -205,7 +183,7 @@ def status(client: Client, model: Model = "", as_json: AsJson = False) -> None:
 
 
 @_connected
-@_with_model_options
+@setting_flags(ModelOptions.model_fields)
 def load(
     client: Client,
     source: Annotated[
@@ -218,7 +196,7 @@ def load(
     ] = "",
     model: Annotated[str, typer.Option(help="The name to serve it under.")] = "",
     as_json: AsJson = False,
-    **options: str | None,
+    **options: Any,
 ) -> None:
     """Load a model, or replace one without a pause. Returns when it serves."""
     name, equals, rest = source.partition("=")

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import grpc
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from prometheus_client import CollectorRegistry
 
 from serve.errors import FailedPrecondition
@@ -28,6 +29,16 @@ _FLUSH_SECONDS = 3.0
 _INT32_MAX = 2**31 - 1
 
 log = logging.getLogger(__name__)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed request with the bad line in it, which may hold a key."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+_http_log = logging.getLogger("aiohttp.server.warmserve")
+_http_log.addFilter(_is_our_fault)
 
 
 class Listeners:
@@ -81,6 +92,7 @@ class Listeners:
             application(service, self._keys, self._settings, self._registry),
             handler_cancellation=True,
             access_log=None,
+            logger=_http_log,
             shutdown_timeout=_FLUSH_SECONDS / 2,  # aiohttp waits for it twice.
         )
         await self._http.setup()

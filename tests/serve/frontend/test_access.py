@@ -21,7 +21,7 @@ from serve.errors import (
 from serve.frontend.access import Keys, Level
 from serve.frontend.server import Listeners
 from serve.settings import ServerSettings
-from tests.serve.frontend.helpers import ADMIN_KEY, KEY, TIMEOUT, picture, tensor
+from tests.serve.frontend.helpers import ADMIN_KEY, KEY, TIMEOUT, http, picture, tensor
 from tests.serve.frontend.test_malformed import CHANGES, METHODS
 
 OPEN = ("Check", "Watch", "ServerLive", "ServerReady", "ModelReady")
@@ -80,6 +80,12 @@ def test_http_needs_a_key_and_a_certificate(guarded, path, body):
     assert guarded.http(path, body)[0] == 200
     for lacking in {"key": None}, {"key": "wrong"}, {"with_certificate": False}:
         assert guarded.http(path, body, **lacking)[0] == 401
+
+
+def test_a_malformed_header_does_not_put_its_key_in_the_log(guarded):
+    headers = {"Authorization": f"Bearer {KEY}\x01"}
+    assert http(f"{guarded.url}/v1/models", None, headers, guarded.context())[0] == 400
+    assert KEY not in guarded.server.log()
 
 
 def test_probes_need_nothing(guarded):

@@ -19,6 +19,7 @@ from quant.tokenizer import Tokenizer, TokenizerFiles
 from serve.client import AsyncClient
 from serve.errors import InvalidArgument, NotFound
 from tests.serve.frontend.helpers import CHAT, TIMEOUT, http, picture
+from tests.tiny import END_TOKEN
 
 SAMPLED = {"temperature": 1.5, "seed": 7, "max_tokens": 48, "ignore_eos": True}
 
@@ -100,6 +101,14 @@ def test_prompts_messages_and_token_ids_agree(client, tokenizer):
 def test_without_a_seed_texts_differ(client):
     unseeded = SAMPLED | {"seed": None}
     assert client.generate("Hi", **unseeded).tokens != client.generate("Hi", **unseeded).tokens
+
+
+def test_an_end_token_is_counted_but_not_shown(client, tokenizer):
+    replies = (client.generate("Hi", temperature=100, seed=seed) for seed in range(20))
+    reply = next(reply for reply in replies if reply.finish_reason == "stop")
+    assert reply.tokens[-1] == END_TOKEN
+    assert reply.usage.generated_tokens == len(reply.tokens)
+    assert reply.text == tokenizer.decode(reply.tokens[:-1])
 
 
 def test_a_stop_string_cuts_text_and_tokens(client, tokenizer):
