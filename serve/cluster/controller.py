@@ -266,10 +266,8 @@ class Controller:
         self._remove(version, replica)
         version.problem = problem
         # Ray takes some seconds to see that a node is dead, and meanwhile it looks inviting.
-        sent_to_dead_node = (
-            died and replica.status.state == "pending" and actors.node_is_dead(replica)
-        )
-        if replica.status.state not in ("ready", "draining") and not sent_to_dead_node:
+        misplaced = died and replica.status.state == "pending" and actors.node_is_dead(replica)
+        if replica.status.state not in ("ready", "draining") and not misplaced:
             version.failed_starts += 1
             version.retry_at = time.time() + min(2.0**version.failed_starts, MAX_BACKOFF_SECONDS)
         # One death may be bad luck, but an error would only come again.
