@@ -50,9 +50,8 @@ def load_engine(
     if source is not None and source.kind == "text":
         return load_text_engine(source, settings, start(most_text_buckets(settings)))
 
-    buckets = sorted(
-        set(settings.buckets or powers_of_two(settings.max_batch or DEFAULT_MAX_BATCH))
-    )
+    default_buckets = powers_of_two(settings.max_batch or DEFAULT_MAX_BATCH)
+    buckets = sorted(set(settings.buckets or default_buckets))
     max_batch = settings.max_batch or buckets[-1]
     lifecycle = start(len(buckets))
     model: BatchModel
