@@ -1,0 +1,142 @@
+"""The NEON kernels, cross-compiled and run under qemu, against `reference`."""
+
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from quant.backends.base import AttentionShape
+from quant.backends.check import check
+from quant.backends.native import build
+from quant.backends.native.backend import NativeBackend
+from quant.backends.native.pack import Target
+from quant.backends.reference import ACTIVATIONS, ReferenceBackend
+from quant.layers import Layer, Norm
+from quant.schemes import quantize_layer
+from tests.quant.test_backends import SCHEMES, attend_in_chunks
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+# The older core has no dot product, so one in the fallback would be an illegal instruction.
+CORES = {"neon_dotprod": "neoverse-n1", "neon": "cortex-a72"}
+
+
+class Emulated(NativeBackend):
+    """The native back end, whose operators run the driver."""
+
+    def __init__(self, driver, core):
+        self._command, self._folder = [EMULATOR, "-cpu", core, driver], driver.parent
+        self.instruction_set, *numbers = self.run("target").split()
+        self._target = Target(*map(int, numbers))
+        self.activation_limit = self._target.activation_limit
+        operators = {"linear": self._linear, "attention": self._dense, "lookup": None}
+        operators["paged_attention"] = self._paged
+        self._ops = SimpleNamespace(
+            **{name: SimpleNamespace(default=run) for name, run in operators.items()}
+        )
+
+    def run(self, *arguments):
+        """Tensors travel as files, and come back as the driver left them."""
+        words, files = [], {}
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, torch.Tensor):
+                files[word := self._folder / str(index)] = argument.numpy()
+                files[word].tofile(word)
+            else:
+                word = "-" if argument is None else str(argument)
+            words.append(word)
+        printed = subprocess.check_output([*self._command, *words], text=True, timeout=120)
+        for file, array in files.items():
+            array[...] = np.fromfile(file, array.dtype).reshape(array.shape)
+        return printed
+
+    def _linear(self, x, packed, residual, out_features):
+        y = torch.full((len(x), out_features), torch.nan)
+        self.run("linear", packed, x, residual, y, len(x))
+        return y
+
+    def _dense(self, qkv, heads, queries):
+        images, tokens, width = len(qkv), qkv.shape[1], qkv.shape[2] // 3
+        out = torch.full((images, queries, width), torch.nan)
+        self.run("dense", qkv, out, images, tokens, queries, heads, width // heads)
+        return out
+
+    def _paged(self, qkv, cache, positions, starts, tables, rope, qk_norm, heads, *rest):
+        kv_heads = cache.shape[1]
+        head_dim = qkv.shape[1] // (heads + 2 * kv_heads)
+        out = torch.full((len(qkv), heads * head_dim), torch.nan)
+        arrays = (qkv, out, cache, positions, starts, tables, rope, qk_norm)
+        self.run("paged", *arrays, len(qkv), *tables.shape, heads, kv_heads, head_dim, *rest)
+        return out
+
+
+@pytest.fixture(scope="module")
+def drivers(tmp_path_factory):
+    if not (shutil.which(COMPILER) and shutil.which(EMULATOR)):
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("needs a cross-compiler and qemu: apt-get install g++-aarch64-linux-gnu qemu-user")
+    sources = [Path(__file__).with_name("driver.cpp"), *(build.SOURCES / k for k in build.KERNELS)]
+    paths = {name: tmp_path_factory.mktemp(name) / "driver" for name in CORES}
+
+    def make(name):
+        flags = [*build.FLAGS, *build.INSTRUCTION_SETS[name].flags, f"-I{build.SOURCES}", "-static"]
+        subprocess.run([COMPILER, *flags, *sources, "-o", paths[name]], check=True)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(make, CORES))
+    return paths
+
+
+@pytest.fixture(params=CORES)
+def neon(request, drivers):
+    torch.manual_seed(0)
+    backend = Emulated(drivers[request.param], CORES[request.param])
+    assert backend.instruction_set == request.param
+    return backend
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_linear_of_ragged_sizes(neon, scheme):
+    for case, activation in enumerate(ACTIVATIONS):
+        rows, inputs, outputs = (1, 2, 3, 4, 5, 131)[case], 30 + 37 * case, 70 - 9 * case
+        kind, gated = (None, "layer", "rms")[case % 3], case % 2 == 1
+        norm = kind and Norm(kind, torch.randn(inputs), None, 1e-5)
+        weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
+        layer = quantize_layer(
+            Layer(weight, torch.randn(len(weight)), norm, activation, gated), scheme
+        )
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs) if case > 2 else None
+        actual, expected = (b.linear(layer)(x, residual) for b in (neon, ReferenceBackend()))
+        errors = ((actual - expected).abs() / (1 + expected.abs())).amax(1)
+        # An activation within a float's last bit of a tie may round the other way, in a rare row.
+        assert (errors > 1e-4).sum() <= (rows // 25 if "a8" in scheme else 0)
+        assert errors.max() < 0.1
+    assert torch.equal(neon.linear(layer)(x[-1:], residual[-1:]), actual[-1:])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_no_sum_saturates_on_worst_case_values(neon, scheme):
+    check(neon, scheme)
+
+
+@pytest.mark.parametrize(("tokens", "queries", "heads", "dim"), [(67, 67, 2, 64), (17, 2, 3, 10)])
+def test_attention(neon, tokens, queries, heads, dim):
+    qkv = 2 * torch.randn(2, tokens, 3 * heads * dim)
+    expected = ReferenceBackend().attention(qkv, heads, queries)
+    torch.testing.assert_close(neon.attention(qkv, heads, queries), expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "shape", [AttentionShape(6, 2, 64, 0, 0.125, 0.0), AttentionShape(7, 1, 24, 21, 0.2, 1e-6)]
+)
+def test_paged_attention_however_it_is_chunked(neon, shape):
+    qkv = torch.randn(2, 70, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    whole = attend_in_chunks(neon, shape, qkv, [70])
+    expected = attend_in_chunks(ReferenceBackend(), shape, qkv, [70])
+    torch.testing.assert_close(whole, expected, atol=2e-3, rtol=0)
+    assert torch.equal(attend_in_chunks(neon, shape, qkv, [37, 2, 1, 16]), whole)
