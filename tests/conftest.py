@@ -13,6 +13,9 @@ settings.load_profile("seeded")
 CACHE_DIR = Path(__file__).parents[1] / ".test_cache"
 os.environ["WARMSERVE_CACHE_DIR"] = str(CACHE_DIR)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Without a GPU, Triton's kernels run in its interpreter. It reads this when torch imports it.
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The operators that models are made of. `reference` defines their right answers."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -84,6 +85,11 @@ class PagedAttention(nn.Module, ABC):
         """[tokens, (heads + 2 * kv_heads) * head_dim] -> [tokens, heads * head_dim]"""
 
 
+class KernelCompile(NamedTuple):
+    kernel: str
+    seconds: float
+
+
 class Backend(ABC):
     """Its methods that take tensors are traced into graphs."""
 
@@ -93,6 +99,7 @@ class Backend(ABC):
     activation_limit = 127
     device = torch.device("cpu")
     dtype = torch.float32  # Of the values between operators.
+    captures = False  # Whether its operators can be replayed as a CUDA graph.
 
     @abstractmethod
     def linear(self, layer: Layer) -> Linear: ...
@@ -113,3 +120,8 @@ class Backend(ABC):
     def compile_arguments(self) -> dict[str, Any]:
         """`backend` and Inductor's `options`, for torch.compile."""
         return {"backend": "inductor", "options": {}}
+
+    def building_kernels(self, tune: bool) -> AbstractContextManager[list[KernelCompile]]:
+        """Lists the kernels that calls in the block had to compile. Only with `tune` may those
+        calls try out several."""
+        return nullcontext([])

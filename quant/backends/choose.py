@@ -1,8 +1,11 @@
 """Opens the back end that the settings name, or the fastest correct one."""
 
+import logging
 import math
+import os
 import statistics
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -18,7 +21,10 @@ from quant.layers import Layer
 from quant.options import BackendName, LoadOptions, Scheme
 from quant.schemes import quantize_layer
 
+log = logging.getLogger(__name__)
+
 CPU_BACKENDS: tuple[BackendName, ...] = ("native", "onednn")
+LEAST_CAPABILITY = (8, 0)  # Ampere brought bfloat16 and the int8 instructions that Triton uses.
 # Timings this close are noise, and replicas of one model should choose alike.
 _TIE = 1.15
 _WIDTH, _ROW_COUNTS, _ROUNDS = 1024, (1, 128), 7
@@ -33,16 +39,66 @@ def open_backend(name: BackendName, cache_dir: Path) -> Backend:
         return OnednnBackend()
     if name == "reference":
         return ReferenceBackend()
-    raise BackendError(f"There is no {name} back end on a CPU. Use --backend auto.")
+    if os.environ.get("TRITON_INTERPRET") != "1" and (obstacle := gpu_obstacle()):
+        raise BackendError(f"The triton back end cannot run, as {obstacle}. Use --backend auto.")
+    from quant.backends.triton.backend import TritonBackend
+
+    return TritonBackend(cache_dir)
+
+
+def gpu_obstacle() -> str | None:
+    """Why the Triton kernels cannot run here, if they cannot."""
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} sees no GPU"
+    name = torch.cuda.get_device_name()
+    if torch.version.hip:
+        return f"the {name} runs on ROCm, and the kernels need CUDA"
+    if (capability := torch.cuda.get_device_capability()) < LEAST_CAPABILITY:
+        has, needs = (".".join(map(str, each)) for each in (capability, LEAST_CAPABILITY))
+        return f"the {name} has compute capability {has}, and the kernels need {needs}"
+    if not find_spec("triton"):
+        return "the package triton is not installed"
+    return None
 
 
 def choose(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
     """A back end that has passed its check, and why it was taken."""
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise BackendError(
+            f"The device is cuda, but torch {torch.__version__} sees no GPU. Install a CUDA build "
+            "of torch and check the driver with nvidia-smi, or use --device auto."
+        )
     if options.backend != "auto":
-        backend = open_backend(options.backend, options.cache_dir)
-        check(backend, scheme)
-        return backend, "named in the settings"
+        return _named(options, scheme), "named in the settings"
+    if options.device == "cpu" or not torch.cuda.is_available():
+        return _fastest_on_cpu(options, scheme)
+    if not (obstacle := gpu_obstacle()):
+        try:
+            backend = open_backend("triton", options.cache_dir)
+            check(backend, scheme)
+            return backend, f"the one for the {torch.cuda.get_device_name()}"
+        except BackendError as error:
+            obstacle = f"its check failed ({error})"
+    log.warning("The model runs on the CPU and not on the GPU, as %s", obstacle)
+    backend, reason = _fastest_on_cpu(options, scheme)
+    return backend, f"{reason}; not on the GPU, as {obstacle}"
 
+
+def _named(options: LoadOptions, scheme: Scheme) -> Backend:
+    if (options.backend, options.device) == ("reference", "cuda"):
+        backend: Backend = ReferenceBackend(device=torch.device("cuda"))
+    else:
+        backend = open_backend(options.backend, options.cache_dir)
+    if options.device not in ("auto", backend.device.type):
+        raise BackendError(
+            f"The {backend.name} back end does not run on the device {options.device}. "
+            "Leave --backend or --device at auto."
+        )
+    check(backend, scheme)
+    return backend
+
+
+def _fastest_on_cpu(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
     find_compiler()  # Every fast back end needs it, and `reference` is no silent substitute.
     correct, notes = [], []
     for name in CPU_BACKENDS if scheme == "w8a8" else CPU_BACKENDS[:1]:

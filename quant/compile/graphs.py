@@ -104,7 +104,7 @@ class Graphs:
             self._passes += 1
             return self._run(inputs, time_guards=self._passes % GUARD_SAMPLE_PERIOD == 1)
         if self._compilation.ready:
-            action, shape = self._compilation.on_unwarmed, _describe(inputs)
+            action, shape = self._compilation.on_unwarmed, describe(inputs)
             self._compilation.emit(Unwarmed(action, shape))
             if action == "refuse":
                 raise UnwarmedShapeError(
@@ -139,7 +139,7 @@ class Graphs:
         if time_guards:
             self._compilation.emit(GuardsTimed(guard_seconds))
         if records and self._compilation.ready:
-            self._compilation.emit(_recompiled(records, _describe(inputs)))
+            self._compilation.emit(_recompiled(records, describe(inputs)))
         return x
 
     @contextmanager
@@ -177,7 +177,7 @@ def _signature(module: nn.Module) -> Hashable:
     )
 
 
-def _describe(inputs: Sequence[Tensor]) -> str:
+def describe(inputs: Sequence[Tensor]) -> str:
     return f"{str(inputs[0].dtype).removeprefix('torch.')}{list(inputs[0].shape)}"
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch._dynamo
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.utils import get_compilation_metrics
+from torch.utils._pytree import tree_map_only
 
 GRAPH_BREAKS = (Unsupported, UserError)
 
@@ -66,6 +67,13 @@ def allow_graphs(count: int) -> None:
     config: Any = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, count)
     config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, count)
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nest: Any) -> Any:
+    """`nest`, be it a tensor or any of torch's containers, with `function` applied throughout."""
+    if isinstance(nest, torch.Tensor):
+        return function(nest)
+    return tree_map_only(torch.Tensor, function, nest)
 
 
 def break_location(error: Exception) -> str | None:

@@ -59,3 +59,14 @@ class Ends(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> logits, float32 [rows, vocab]"""
         return self.head(hidden).float()
+
+
+class Embedding(nn.Module):
+    """The embedding as the first link of a chain of runs: int32 [tokens] -> [tokens, width]"""
+
+    def __init__(self, ends: Ends) -> None:
+        super().__init__()
+        self.ends = ends
+
+    def forward(self, tokens: Tensor, positions: Tensor, *rest: Tensor) -> Tensor:
+        return self.ends.embed(tokens, positions)

@@ -12,7 +12,7 @@ from torch import Tensor
 from quant.backends.base import BLOCK_SIZE
 from quant.events import Padded
 from quant.loading import load
-from quant.models.decoder import Block, Ends, Run
+from quant.models.decoder import Block, Embedding, Ends, Run
 from quant.models.decoder_config import DecoderConfig
 from quant.runtime import Runtime
 from quant.source import Source
@@ -65,7 +65,10 @@ class DecoderRunner:
         self.weight_bytes = parts.weight_bytes
         length = _run_length(len(blocks))
         runs = [Run(blocks[at : at + length], rope) for at in range(0, len(blocks), length)]
-        self._body = runtime.compile(runs, cache, len(self.token_buckets))
+        # A CUDA graph takes the whole step. On a CPU one more graph costs more than it saves.
+        self._captured = runtime.backend.captures
+        chain = [Embedding(self._ends), *runs] if self._captured else runs
+        self._body = runtime.compile(chain, cache, len(self.token_buckets))
         self._head = runtime.compile([self._ends], cache, len(self.head_buckets))
 
         # A step's description is written here in place, through numpy, which is quick at it.
@@ -123,6 +126,8 @@ class DecoderRunner:
 
     @torch.inference_mode()
     def _step(self, bucket: int) -> Tensor:
+        if self._captured:
+            return self._body(*self._inputs[bucket])
         tokens, positions, *rest = [tensor.to(self._device) for tensor in self._inputs[bucket]]
         return self._body(self._ends.embed(tokens, positions), positions, *rest)
 

@@ -26,7 +26,8 @@ class VisionRunner:
                 Tail(config, parts, pooling),
             ]
         self.weight_bytes = parts.weight_bytes
-        self._device = runtime.device
+        # A CUDA graph copies its inputs to the GPU itself.
+        self._device = "cpu" if runtime.backend.captures else runtime.device
         self._graphs = runtime.compile(chain, cache, len(buckets))
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,90 @@
+"""Unmasked attention over each image's tokens, and the online softmax that paging shares."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quant.backends.triton.launch import Launch, await_inputs, block_for
+from quant.backends.triton.tuning import Tile, run_tuned
+
+LOG2_E = math.log2(math.e)  # Scores are kept in base 2, whose power is one instruction.
+# Lower than any score, yet finite: a query that has seen no key must not compute inf - inf.
+_NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def start_softmax(QUERIES: tl.constexpr, DIM: tl.constexpr):
+    """For each query: its highest score, and the sums of its weights and its weighted values."""
+    peak = tl.full((QUERIES,), _NO_SCORE, tl.float32)
+    return peak, tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, DIM), tl.float32)
+
+
+@triton.jit
+def add_keys(peak, total, mixed, q, k, v, visible, scale):
+    scores = tl.dot(q, k.T)
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None])
+    return new_peak, total * decay + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def _attend_densely(
+    qkv, out, scale,
+    TOKENS: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LAST_KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    WIDTH: tl.constexpr = HEADS * HEAD_DIM
+    TILES: tl.constexpr = (QUERIES + ROWS - 1) // ROWS
+    WHOLE: tl.constexpr = TOKENS // KEYS * KEYS
+    program = tl.program_id(0)
+    image, head = (program // (TILES * HEADS)).to(tl.int64), program // TILES % HEADS
+    query, dim = program % TILES * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIM)[None, :]
+    qkv += image * (TOKENS * 3 * WIDTH) + head * HEAD_DIM
+    asked = (query < QUERIES) & (dim < HEAD_DIM)
+    await_inputs(OVERLAP)
+
+    q = tl.load(qkv + query * (3 * WIDTH) + dim, asked, 0.0)
+    peak, total, mixed = start_softmax(ROWS, DIM)
+    for at in range(0, WHOLE, KEYS):
+        places = qkv + (at + tl.arange(0, KEYS))[:, None] * (3 * WIDTH) + dim
+        k = tl.load(places + WIDTH, dim < HEAD_DIM, 0.0)
+        v = tl.load(places + 2 * WIDTH, dim < HEAD_DIM, 0.0)
+        peak, total, mixed = add_keys(peak, total, mixed, q, k, v, None, scale)
+    if WHOLE < TOKENS:  # Often a class token and little else, so it gets a narrow tile.
+        key = WHOLE + tl.arange(0, LAST_KEYS)
+        last = qkv + key[:, None] * (3 * WIDTH) + dim
+        inside = (key[:, None] < TOKENS) & (dim < HEAD_DIM)
+        last_k, last_v = tl.load(last + WIDTH, inside, 0.0), tl.load(last + 2 * WIDTH, inside, 0.0)
+        visible = key[None, :] < TOKENS
+        peak, total, mixed = add_keys(peak, total, mixed, q, last_k, last_v, visible, scale)
+    out += image * (QUERIES * WIDTH) + head * HEAD_DIM
+    tl.store(out + query * WIDTH + dim, mixed * (1 / total)[:, None], asked)
+
+
+def attend(qkv: Tensor, heads: int, queries: int) -> Tensor:
+    images, tokens, width = len(qkv), qkv.shape[1], qkv.shape[2] // 3
+    head_dim = width // heads
+    out = qkv.new_empty(images, queries, width)
+
+    def launch(tile: Tile) -> Launch:
+        return Launch(
+            _attend_densely, (images * heads * triton.cdiv(queries, tile.rows),),
+            qkv, out, LOG2_E * head_dim**-0.5, tokens, queries, heads, head_dim,
+            block_for(head_dim), tile.rows, tile.columns, block_for(tokens % tile.columns),
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+    run_tuned(("attention", qkv.shape, qkv.dtype, heads, queries), attention_tiles(queries), launch)
+    return out
+
+
+def attention_tiles(queries: int) -> list[Tile]:
+    if queries <= 16:
+        return [Tile(16, 64, stages=2)]
+    return [Tile(64, 64, stages=2), Tile(64, 64, stages=3), Tile(128, 64, warps=8, stages=3)]

@@ -1,0 +1,175 @@
+"""What comes before a product, in one pass over each row: norm, rotation and rounding."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quant import rotation
+from quant.backends.triton.launch import Launch, await_inputs, block_for
+from quant.backends.triton.tuning import Tile, run_tuned
+from quant.layers import INT8_LIMIT
+
+MOST_CHANNELS = 1 << 16  # A row is held in registers.
+
+_RUN = tl.constexpr(rotation.RUN)
+_LIMIT = tl.constexpr(INT8_LIMIT)
+# Adding this leaves a float's nearest integer in its lowest bits, faster than a conversion would.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+
+
+@triton.jit
+def _over_rows(lines, ROWS: tl.constexpr, RUNS: tl.constexpr, LARGEST: tl.constexpr = False):
+    """[ROWS * RUNS, 64] -> [ROWS * RUNS, 1]: for each line, the sum or maximum of its whole row."""
+    if LARGEST:
+        rows = tl.max(tl.max(lines, 1).reshape(ROWS, RUNS), 1)
+    else:
+        rows = tl.sum(tl.sum(lines, 1).reshape(ROWS, RUNS), 1)
+    return rows[:, None].broadcast_to(ROWS, RUNS).reshape(ROWS * RUNS)[:, None]
+
+
+@triton.jit
+def _load_matrix(matrix):
+    side = tl.arange(0, _RUN)
+    return tl.load(matrix + side[:, None] * _RUN + side[None, :])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _prepare(
+    x, gain, shift, matrix, out, out_scale, rows, eps,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, NORM: tl.constexpr, PLANES: tl.constexpr,
+    ROWS: tl.constexpr, RUNS: tl.constexpr, TURNS: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    # Each run of a row is one line of the tile, so that the rotation is a tensor-core product.
+    line, lane = tl.arange(0, ROWS * RUNS)[:, None], tl.arange(0, _RUN)[None, :]
+    row, run = line // RUNS, line % RUNS
+    channel = run * _RUN + lane
+    place = channel
+    if PLANES:
+        place = lane // (_RUN // 2) * (DEPTH // 2) + run * (_RUN // 2) + lane % (_RUN // 2)
+    gains = tl.load(gain + channel, channel < WIDTH, 0.0)
+    if shift is not None:
+        shifts = tl.load(shift + channel, channel < WIDTH, 0.0)
+    if matrix is not None:
+        mixer = _load_matrix(matrix)
+    await_inputs(OVERLAP)
+
+    # Those constants outweigh a row, so where rows are many a program takes several turns.
+    for turn in tl.range(TURNS, num_stages=STAGES):
+        first = (tl.program_id(0) * TURNS + turn) * ROWS
+        present, top = first + row < rows, tl.cast(first, tl.int64)
+        source = x + top * WIDTH + (row * WIDTH + channel)
+        values = tl.load(source, present & (channel < WIDTH), 0.0).to(tl.float32)
+        if NORM == "layer":
+            values = tl.where(channel < WIDTH, values - _over_rows(values, ROWS, RUNS) / WIDTH, 0.0)
+        if NORM != "none":
+            values *= tl.rsqrt(_over_rows(values * values, ROWS, RUNS) / WIDTH + eps)
+        values *= gains
+        if shift is not None:
+            values += shifts
+        if matrix is not None:
+            values = tl.dot(values.to(mixer.dtype), mixer)
+        if out_scale is not None:
+            # Compared as integers, NaN is the largest, and so reaches the result by the scale.
+            sizes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+            largest = _over_rows(sizes, ROWS, RUNS, True).to(tl.float32, bitcast=True)
+            scale = tl.where(largest < 1e-30, 1e-30, largest) / _LIMIT
+            tl.store(out_scale + first + row, scale, present & (run == 0))
+            values = (values * (1 / scale) + _ROUNDER).to(tl.int32, bitcast=True)
+        values = values.to(out.dtype.element_ty)
+        tl.store(out + top * DEPTH + (row * DEPTH + place), values, present & (channel < DEPTH))
+
+
+@triton.jit
+def _look_up(
+    ids, codes, scale, channel_scale, matrix, out,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, RUNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(ids + token).to(tl.int64)
+    channel = (tl.program_id(1) * RUNS + tl.arange(0, RUNS))[:, None] * _RUN + tl.arange(0, _RUN)
+    mixer = _load_matrix(matrix)
+    values = tl.dot(
+        tl.load(codes + row * DEPTH + channel, channel < DEPTH, 0).to(mixer.dtype), mixer
+    )
+    values *= tl.load(scale + row) * tl.load(channel_scale + channel, channel < WIDTH, 0.0)
+    tl.store(out + token * WIDTH + channel, values, channel < WIDTH)
+
+
+@cache
+def _hadamard(device: torch.device, dtype: torch.dtype, planes: bool = False) -> Tensor:
+    matrix = rotation.HADAMARD
+    if planes:
+        matrix = torch.cat([matrix[:, 0::2], matrix[:, 1::2]], 1)
+    return matrix.to(device, dtype).contiguous()
+
+
+def prepare(
+    x: Tensor, gain: Tensor, shift: Tensor | None, norm: str, eps: float, scheme: str,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """rotate(norm(x) * gain + shift): [rows, width] -> [rows, depth], as `scheme` multiplies it.
+
+    That is int8 with a scale for each row, or else `dtype`. For int4 weights a row comes in two
+    planes, its even channels and then its odd ones, to meet the low and the high nibbles.
+    """
+    rounds, planes = scheme in ("w8a8", "w4a8"), scheme == "w4a8"
+    out = x.new_empty(len(x), rotation.padded(x.shape[1]), dtype=torch.int8 if rounds else dtype)
+    scale = x.new_empty(len(x), dtype=torch.float32) if rounds else None
+    matrix = None if scheme == "none" else _hadamard(x.device, dtype, planes)
+    _run_prepare(x, gain, shift, matrix, out, scale, norm, eps, planes)
+    return out, scale
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    out = torch.empty_like(x)
+    _run_prepare(x, weight, bias, None, out, None, "layer", eps, False)
+    return out
+
+
+def _run_prepare(
+    x: Tensor, gain: Tensor, shift: Tensor | None, matrix: Tensor | None, out: Tensor,
+    scale: Tensor | None, norm: str, eps: float, planes: bool,
+) -> None:  # fmt: skip
+    rows, width = x.shape
+    runs = block_for(triton.cdiv(width, rotation.RUN))
+
+    def launch(tile: Tile) -> Launch:
+        return Launch(
+            _prepare, (triton.cdiv(rows, tile.rows * tile.depth),),
+            x, gain, shift, matrix, out, scale, rows, eps,
+            width, out.shape[1], norm, planes, tile.rows, runs, tile.depth, tile.stages,
+            num_warps=tile.warps,
+        )  # fmt: skip
+
+    problem = ("prepare", x.shape, x.dtype, out.dtype, norm, matrix is None, planes)
+    run_tuned(problem, prepare_tiles(rows, runs), launch)
+
+
+def prepare_tiles(rows: int, runs: int) -> list[Tile]:
+    """A warp takes 16 or 32 lines, or fewer where there are too few rows to fill the GPU."""
+    if rows < 64:
+        return [Tile(1, warps=min(16, max(4, runs // 16)))]
+    shares = [(16, 1, 1), (64, 4, 1), (64, 4, 4), (64, 4, 12), (16, 1, 4)]
+    tiles = [
+        Tile(lines // runs, 0, turns, warps, min(turns, 3))
+        for lines, warps, turns in shares
+        if lines >= runs
+    ]
+    return tiles or [Tile(1, warps=min(16, runs // lines)) for lines in (16, 32)]
+
+
+def look_up(
+    ids: Tensor, codes: Tensor, scale: Tensor, channel_scale: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """The rows `ids` of an int8 table, scaled and rotated back."""
+    width, depth, runs = len(channel_scale), codes.shape[1], 16
+    out = codes.new_empty(len(ids), width, dtype=dtype)
+    grid = (len(ids), triton.cdiv(depth, runs * rotation.RUN))
+    matrix = _hadamard(codes.device, dtype)
+    Launch(_look_up, grid, ids, codes, scale, channel_scale, matrix, out, width, depth, runs)()
+    return out

@@ -1,0 +1,77 @@
+"""Compiles every kernel for the GPUs that the arguments name, such as 80 90, with none at hand.
+
+Prints JSON: for each kernel launched, its name, the layer's scheme, and what its PTX holds. It is a
+program of its own because Triton cannot both interpret and compile in one process.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from quant.backends.base import AttentionShape, Step
+from quant.backends.triton import attention, launch, paged, product, prologue
+from quant.backends.triton.backend import TritonLinear
+from quant.layers import Layer, Norm
+from quant.schemes import quantize_layer
+
+DTYPE = torch.bfloat16
+
+
+def pretend(capability, on_kernel):
+    """From here on, a launch only compiles."""
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    launch.gpu = product.gpu = paged.gpu = lambda: launch.Gpu("pretended", capability, 108)
+    launch.Launch.__call__ = lambda self: on_kernel(self.compile())
+
+
+def linear(scheme, rows):
+    norm = Norm("layer", torch.ones(1000), torch.ones(1000), 1e-5)
+    layer = quantize_layer(Layer(torch.ones(96, 1000), torch.ones(96), norm, "gelu", True), scheme)
+    x, residual = torch.ones(rows, 1000, dtype=DTYPE), torch.ones(rows, 48, dtype=DTYPE)
+    TritonLinear(layer, torch.device("cpu"), DTYPE)(x, residual)
+
+
+def others():
+    ids, qkv = torch.zeros(2, dtype=torch.int32), torch.ones(1, 197, 384, dtype=DTYPE)
+    prologue.look_up(ids, torch.ones(2, 64).char(), torch.ones(2), torch.ones(64), DTYPE)
+    attention.attend(qkv, 2, 197)
+    cache, step = torch.ones(1, 1, 2, 16, 128).half(), Step(ids, ids, ids.new_zeros(1, 64))
+    shape = AttentionShape(1, 1, 128, 100, 1.0, 1e-6)
+    paged.attend(qkv[0, :1], cache, step, torch.ones(1), torch.ones(1), shape)
+
+
+def compile_for(capability):
+    kernels, found = [], []
+    pretend(capability, kernels.append)
+    for case in [("w8a8", 1), ("w4a8", 1), ("w8a8", 300), ("w4a8", 300), ("w8", 8), None]:
+        kernels.clear()
+        with launch.recording_compiles() as compiles:
+            linear(*case) if case else others()
+        for kernel in kernels:
+            ptx = kernel.asm["ptx"]
+            found.append(
+                {
+                    "name": kernel.name,
+                    "scheme": case and case[0],
+                    "recorded": kernel.name in [each.kernel for each in compiles],
+                    "shared_bytes": kernel.metadata.shared,
+                    "products": sorted(set(re.findall(r"\b(?:wgmma\.mma|mma|dp4a)[\w.]+", ptx))),
+                }
+            )
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps({each: compile_for(int(each)) for each in sys.argv[1:]}))

@@ -1,0 +1,59 @@
+"""Which device a model gets, on machines with other GPUs or none."""
+
+import sys
+
+import pytest
+import torch
+
+from quant.backends import choose
+from quant.errors import BackendError
+from quant.gpu_check.__main__ import main
+from quant.options import LoadOptions
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    def pretend(name=None, capability=None, hip=None):
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: name is not None)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: name)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        # Any import of the back end now fails.
+        monkeypatch.setitem(sys.modules, "quant.backends.triton.backend", None)
+
+    return pretend
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+@pytest.mark.parametrize(
+    ("gpu", "why"),
+    [
+        (("Tesla T4", (7, 5)), "the Tesla T4 has compute capability 7.5, and the kernels need 8.0"),
+        (("MI300X", (9, 4), "6.4"), "the MI300X runs on ROCm"),
+    ],
+)
+def test_an_older_card_or_rocm_falls_back_with_a_message(pretend_gpu, caplog, device, gpu, why):
+    pretend_gpu(*gpu)
+    backend, reason = choose.choose(LoadOptions(device=device), "w8")
+    assert (backend.name, backend.device.type) == ("native", "cpu")
+    assert why in reason
+    assert why in caplog.text
+    with pytest.raises(BackendError, match=why):
+        choose.choose(LoadOptions(backend="triton"), "w8")
+
+
+def test_the_device_and_the_back_end_must_agree(pretend_gpu):
+    pretend_gpu("A100", (8, 0))
+    assert choose.choose(LoadOptions(device="cpu"), "w8")[0].name == "native"
+    with pytest.raises(BackendError, match="native back end does not run on the device cuda"):
+        choose.choose(LoadOptions(backend="native", device="cuda"), "w8")
+
+
+def test_without_a_gpu_cuda_is_refused_and_nothing_is_claimed(pretend_gpu, monkeypatch):
+    pretend_gpu()
+    assert choose.choose(LoadOptions(), "w8")[0].name == "native"
+    with pytest.raises(BackendError, match="sees no GPU"):
+        choose.choose(LoadOptions(device="cuda"), "w8")
+    monkeypatch.setattr(sys, "argv", ["gpu_check"])
+    assert main().startswith("Nothing was checked")

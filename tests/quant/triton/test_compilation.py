@@ -1,0 +1,89 @@
+"""With no GPU: the kernels compile for real ones, and tuning and compiling keep to warm-up."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from quant import events
+from quant.backends.base import KernelCompile
+from quant.backends.reference import ReferenceBackend
+from quant.compile.cuda_graphs import CudaGraphs
+from quant.compile.graphs import Compilation
+from quant.sealed import SealedFolder
+
+triton = pytest.importorskip("triton")
+
+from quant.backends.triton import tuning  # noqa: E402
+from quant.backends.triton.tuning import Tile  # noqa: E402
+
+KERNELS = {
+    *("_prepare", "_look_up", "_many_rows", "_few_rows"),
+    *("_attend_densely", "_store_step", "_attend_to_pages", "_join_splits"),
+}
+INT8_PRODUCT = {"80": "mma.sync.aligned.m16n8k32", "90": "wgmma.mma_async"}
+LEAST_SHARED_BYTES = 99 << 10  # Of the cards of capability 8.6 and 8.9.
+
+
+@pytest.fixture(scope="module")
+def compiled(cache_dir):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache_dir / "triton")}
+    program = Path(__file__).with_name("compile_kernels.py")
+    return json.loads(subprocess.check_output([sys.executable, program, *INT8_PRODUCT], env=env))
+
+
+@pytest.mark.parametrize("capability", INT8_PRODUCT)
+def test_each_kernel_compiles_and_the_compile_is_noticed(compiled, capability):
+    kernels = compiled[capability]
+    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert all(kernel["recorded"] for kernel in kernels)
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= LEAST_SHARED_BYTES
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+@pytest.mark.parametrize("capability", INT8_PRODUCT)
+def test_products_use_int8_instructions(compiled, capability, scheme):
+    found = {k["name"]: k["products"] for k in compiled[capability] if k["scheme"] == scheme}
+    [instruction] = found["_many_rows"]
+    assert instruction.startswith(INT8_PRODUCT[capability])
+    assert ".s32.s8.s8" in instruction
+    assert found["_few_rows"] == ["dp4a.s32.s32"]
+
+
+def test_tiles_are_timed_in_warm_up_only_and_once_for_a_cache(tmp_path, monkeypatch):
+    timed, tiles = [], [Tile(1), Tile(2), Tile(3)]
+    monkeypatch.setattr(tuning, "time_launches", lambda *_: timed.append(1) or [0.2, 0.1, 0.3])
+
+    def in_a_new_process(may_time):
+        monkeypatch.setattr(tuning, "_chosen", {})
+        ran = []
+        with tuning.tuning(tmp_path, may_time):
+            tuning.run_tuned("problem", tiles, lambda tile: lambda: ran.append(tile))
+        return ran, len(timed)
+
+    assert in_a_new_process(may_time=False) == ([tiles[0]], 0)
+    assert in_a_new_process(may_time=True) == ([tiles[1]], 1)
+    assert in_a_new_process(may_time=True) == ([tiles[1]], 1)
+    assert in_a_new_process(may_time=False) == ([tiles[1]], 1)
+    [note] = tmp_path.glob("tiles/*/*")
+    note.write_bytes(b"\xff damaged")
+    assert in_a_new_process(may_time=True) == ([tiles[1]], 2)
+
+
+def test_a_kernel_compiled_for_a_request_is_a_recompile(tmp_path):
+    class Compiling(ReferenceBackend):
+        @contextmanager
+        def building_kernels(self, tune):
+            assert not tune
+            yield [KernelCompile("_prepare", 0.5), KernelCompile("_many_rows", 1.0)]
+
+    seen = []
+    compilation = Compilation(Compiling(), seen.append, "eager", ready=True)
+    CudaGraphs([torch.nn.ReLU()], compilation, SealedFolder(tmp_path), 1)(torch.ones(3))
+    cause = "no binary of _prepare, _many_rows was loaded"
+    assert seen[-1] == events.Recompiled("triton", 1.5, cause, "float32[3]")

@@ -1,0 +1,180 @@
+"""Each Triton kernel against `reference`: on the GPU if there is one, else in the interpreter."""
+
+import itertools
+
+import pytest
+import torch
+
+from quant.backends.base import BLOCK_SIZE, AttentionShape, Step
+from quant.backends.check import check
+from quant.backends.reference import ACTIVATIONS, ReferenceBackend
+from quant.errors import BackendError
+from quant.layers import Layer, Norm
+from quant.models.rope import Rope
+from quant.schemes import quantize_layer
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
+
+from quant.backends.triton import product  # noqa: E402
+from quant.backends.triton.backend import TritonBackend  # noqa: E402
+
+SCHEMES = ["none", "w8", "w8a8", "w4a8"]
+DTYPES = [torch.float16, torch.bfloat16] if torch.cuda.is_available() else [torch.float16]
+
+
+@pytest.fixture(params=DTYPES)
+def backend(request, cache_dir):
+    torch.manual_seed(0)
+    return TritonBackend(cache_dir, request.param)
+
+
+def random(backend, *shape):
+    """The same values for the reference and for the back end."""
+    values = torch.randn(shape).to(backend.dtype)
+    return values.float(), values.to(backend.device)
+
+
+def assert_rows_close(actual, expected, backend, rounded=False):
+    """Where activations are rounded to int8, some of them round the other way."""
+    assert actual.dtype == backend.dtype
+    errors = (actual.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() < 2 * torch.finfo(backend.dtype).eps + 0.006 * rounded
+
+
+def make_layer(scheme, inputs, outputs, bias=True, norm=None, activation="none", gated=False):
+    rows = outputs * (1 + gated)
+    shift = torch.randn(inputs) if norm == "layer" else None
+    layer = Layer(
+        torch.randn(rows, inputs) / inputs**0.5,
+        torch.randn(rows) if bias else None,
+        norm and Norm(norm, torch.randn(inputs), shift, 1e-5),
+        activation,
+        gated,
+    )
+    return quantize_layer(layer, scheme)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "options"),
+    [
+        (1, 4200, 37, {"norm": "rms", "activation": "silu", "gated": True, "bias": False}),
+        (2, 33, 21, {"norm": "layer"}),
+        (5, 1100, 70, {"activation": "gelu_tanh", "gated": True}),
+        (131, 300, 150, {"norm": "layer", "activation": "gelu"}),
+    ],
+)
+def test_linear_of_ragged_sizes(backend, scheme, rows, inputs, outputs, options):
+    layer = make_layer(scheme, inputs, outputs, **options)
+    x, added = random(backend, rows, inputs), random(backend, rows, outputs)
+    expected = ReferenceBackend().linear(layer)(x[0], added[0])
+    assert_rows_close(backend.linear(layer)(x[1], added[1]), expected, backend, "a8" in scheme)
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+@pytest.mark.parametrize("rows", [1, 4, 20, 70])
+def test_every_tile_gives_the_same_bits(backend, scheme, rows, monkeypatch):
+    linear = backend.linear(make_layer(scheme, 600, 300 if rows > 4 else 20, gated=True))
+    x, answers = random(backend, rows, 600)[1], []
+    for tile in product.product_tiles(rows, True, scheme == "w4a8"):
+        monkeypatch.setattr(product, "product_tiles", lambda *_, tile=tile: [tile])
+        answers.append(linear(x))
+    assert len(answers) > 1
+    assert all(torch.equal(answer, answers[0]) for answer in answers)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_over_their_whole_range(backend, activation):
+    bias = torch.cat([torch.linspace(-12, 12, 250), torch.tensor([-1e4, 1e4])])
+    linear = backend.linear(Layer(torch.zeros(len(bias), 1), bias, activation=activation))
+    actual = linear(torch.zeros(1, 1, device=backend.device))[0].cpu()
+    torch.testing.assert_close(actual, ACTIVATIONS[activation](bias), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_nan_fills_its_own_row_and_no_other(backend, scheme):
+    x = random(backend, 70, 200)[1]
+    x[3, 150], x[4] = torch.nan, 0
+    y = backend.linear(make_layer(scheme, 200, 20))(x)
+    assert y.isnan().sum(1).tolist() == [20 * (row == 3) for row in range(70)]
+
+
+@pytest.mark.parametrize("scheme", ["none", "w8a8"])
+def test_a_table_gives_back_its_rows(backend, scheme):
+    weight, ids = torch.randn(77, 1100), torch.tensor([76, 0, 33], dtype=torch.int32)
+    layer = quantize_layer(Layer(weight, table=True), scheme)
+    actual = backend.linear(layer).lookup(ids.to(backend.device))
+    assert_rows_close(actual, ReferenceBackend().linear(layer).lookup(ids), backend)
+
+
+def test_layer_norm(backend):
+    cpu, own = zip(
+        *(random(backend, *shape) for shape in [(2, 3, 100), (100,), (100,)]), strict=True
+    )
+    expected = ReferenceBackend().layer_norm(*cpu, 1e-5)
+    assert_rows_close(backend.layer_norm(*own, 1e-5), expected, backend)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "queries", "heads", "dim"), [(197, 197, 2, 64), (17, 2, 3, 10), (64, 64, 1, 80)]
+)
+def test_attention(backend, tokens, queries, heads, dim):
+    cpu, own = random(backend, 2, tokens, 3 * heads * dim)
+    expected = ReferenceBackend().attention(cpu, heads, queries)
+    assert_rows_close(backend.attention(own, heads, queries), expected, backend)
+
+
+def attend_in_steps(backend, shape, qkv, steps):
+    """Feeds three sequences by the token counts of `steps`, with padding. The blocks are shuffled,
+    and they and the padding are NaN."""
+    length, blocks = qkv.shape[1], -(-qkv.shape[1] // BLOCK_SIZE)
+    random, device = torch.Generator().manual_seed(1), backend.device
+    qk_norm = torch.randn(2, shape.head_dim, generator=random) if shape.eps else None
+    attention = backend.paged_attention(shape, 3 * blocks, qk_norm)
+    attention.cache.fill_(torch.nan)
+    tables = torch.randperm(3 * blocks, generator=random).view(3, blocks)
+    rope = Rope(tuple(0.5**i for i in range(shape.head_dim // 2))).table(length).to(device)
+    done = [0, 0, 0]
+    for counts in steps:
+        spans = [torch.arange(at, at + count) for at, count in zip(done, counts, strict=True)]
+        done = [at + count for at, count in zip(done, counts, strict=True)]
+        tokens = [qkv[sequence, span] for sequence, span in enumerate(spans)]
+        padding = torch.full_like(qkv[0, :1], torch.nan)
+        starts = torch.tensor([0, *itertools.accumulate(counts)])
+        places = (torch.cat([*spans, torch.tensor([0])]), starts, tables)
+        step = Step(*(place.to(device, torch.int32) for place in places))
+        out = attention(torch.cat([*tokens, padding]), step, rope if shape.heads > 2 else None)
+        assert not out[-1].any()
+        yield out[:-1]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        AttentionShape(7, 1, 24, window=21, scale=0.2, eps=1e-6),
+        AttentionShape(3, 1, 64, window=0, scale=0.125, eps=0.0),
+        AttentionShape(2, 2, 128, window=1, scale=0.1, eps=0.0),
+    ],
+)
+def test_paged_attention_of_prefill_and_decoding_mixed(backend, shape):
+    cpu, own = random(backend, 3, 80, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    steps = [(70, 3, 0), (1, 0, 0), (1, 17, 2), (1, 1, 0), (0, 1, 1), (2, 0, 0)]
+    for actual, expected in zip(
+        attend_in_steps(backend, shape, own, steps),
+        attend_in_steps(ReferenceBackend(), shape, cpu, steps),
+        strict=True,
+    ):
+        assert_rows_close(actual, expected, backend)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_start_up_check_passes(backend, scheme):
+    check(backend, scheme)
+
+
+def test_sizes_past_the_limits_are_refused(backend):
+    with pytest.raises(BackendError, match="65,537 inputs"):
+        backend.linear(Layer(torch.zeros(1, 65537)))
+    with pytest.raises(BackendError, match="512 channels"):
+        backend.paged_attention(AttentionShape(1, 1, 512, 0, 1.0, 0.0), 1, None)

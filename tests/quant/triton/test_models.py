@@ -1,0 +1,106 @@
+"""Whole networks and the real engines on the triton back end. On a GPU these replay CUDA graphs."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from quant import events
+from quant.options import LoadOptions
+from quant.runners.decoder import Chunk, DecoderRunner
+from quant.runners.vision import VisionRunner
+from quant.runtime import Runtime
+from quant.source import Source
+from tests.serve.engines.helpers import generate, of_type, request, warmed
+
+pytest.importorskip("triton")
+
+from quant.gpu_check.measures import KL_BOUND
+
+ON_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs an NVIDIA GPU")
+
+
+def runtime(backend, scheme, compiled):
+    made = Runtime(LoadOptions(scheme, backend, on_unwarmed="eager"))
+    if not compiled:
+        made.mark_ready()
+    return made
+
+
+def kl(actual, expected):
+    logs = [logits.cpu().log_softmax(1) for logits in (actual, expected)]
+    return F.kl_div(*logs, reduction="batchmean", log_target=True)
+
+
+def test_a_vit_compiles_whole_and_keeps_the_kl_bound(tiny_vit):
+    pixels = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    ours, reference = (
+        VisionRunner(Source.open(tiny_vit), runtime(name, "w8a8", name == "triton"), [2])(pixels)
+        for name in ("triton", "reference")
+    )
+    assert kl(ours[0], reference[0]) < KL_BOUND
+    assert F.cosine_similarity(ours[1], reference[1]).min() > 0.999
+
+
+@pytest.mark.parametrize(("scheme", "compiled"), [("w8a8", ON_GPU), ("w4a8", True)])
+def test_a_decoder_keeps_the_kl_bound(tiny_llama, scheme, compiled):
+    def logits(runtime):
+        sizes = {"num_blocks": 2, "max_context": 16, "max_sequences": 2, "max_tokens": 8}
+        runner = DecoderRunner(Source.open(tiny_llama), runtime, **sizes)
+        first = runner.forward([Chunk([1, 2, 3], 0, [1], 3), Chunk([4, 5, 6, 7, 8], 0, [0], 5)])
+        second = runner.forward([Chunk([8], 5, [0], 1), Chunk([9] * 5, 3, [1], 5)])
+        return torch.cat([runner.logits(first), runner.logits(second)])
+
+    expected = logits(runtime("reference", scheme, False))
+    assert kl(logits(runtime("triton", scheme, compiled)), expected) < KL_BOUND
+
+
+@needs_gpu
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+def test_the_text_engine_serves_from_warm_graphs(tiny_llama, cache_dir, scheme):
+    settings = {"source": str(tiny_llama), "scheme": scheme, "max_step_tokens": 16}
+    settings |= {"max_batch": 4, "max_context": 128}
+    engine, seen = warmed(cache_dir, **settings)
+    assert (engine.info.backend, engine.info.device) == ("triton", "cuda:0")
+    assert "free GPU memory" in engine.info.memory
+    prompts = {str(n): list(range(n, 3 * n)) for n in (1, 5, 20)}
+    results, _ = generate(engine, *(request(id, p, logprobs=0) for id, p in prompts.items()))
+    assert not of_type(seen, events.Recompiled, events.Unwarmed)
+    assert of_type(seen, events.GuardsTimed)
+
+    oracle, _ = warmed(cache_dir, **settings, backend="reference", warm="none", on_unwarmed="eager")
+    for id, result in results.items():
+        scored = request(id, prompts[id] + result.tokens, max_tokens=0, prompt_logprobs=0)
+        expected = generate(oracle, scored)[0][id].prompt_logprobs[-8:]
+        assert [each.value for each in result.logprobs] == pytest.approx(
+            [each.value for each in expected], abs=0.25
+        )
+
+
+@needs_gpu
+def test_the_image_engine_reports_kernels_that_compile_late(tiny_vit, cache_dir):
+    rows = [
+        (np.random.default_rng(i).integers(256, size=(32, 32, 3), dtype="u1"),) for i in range(7)
+    ]
+    engine, seen = warmed(cache_dir, source=str(tiny_vit), scheme="w8", buckets=[1, 8], warm=[1])
+    alone = [engine.run([row])[0][0] for row in rows]
+    assert not of_type(seen, events.Recompiled)
+    for _ in range(2):
+        np.testing.assert_allclose([row[0] for row in engine.run(rows)], alone, atol=0.05)
+    assert [event.reason for event in of_type(seen, events.Recompiled)] == ["new_shape", "triton"]
+
+
+@needs_gpu
+def test_a_users_module_is_captured(cache_dir):
+    settings = {"factory": "tests.quant.triton.test_models:encoder", "buckets": [2]}
+    settings |= {"inputs": [{"shape": [5, 64], "dtype": "float32"}]}
+    rows = [(np.random.default_rng(i).normal(size=(5, 64)).astype("f4"),) for i in range(2)]
+    engine, _ = warmed(cache_dir, **settings)
+    expected = encoder()(torch.tensor(np.stack([row[0] for row in rows]))).detach()
+    np.testing.assert_allclose([row[0] for row in engine.run(rows)], expected, atol=0.1)
+
+
+def encoder():
+    torch.manual_seed(0)
+    return torch.nn.TransformerEncoderLayer(64, 4, 100, batch_first=True).eval()
