@@ -1,0 +1,153 @@
+import json
+import tomllib
+
+import pytest
+
+from serve.cluster.connection import CONTROLLER_NAME
+from serve.cluster.messages import NAMESPACE
+from serve.config import read_config
+from tests.deploy.chart import CHART, EVERYTHING, MODES, ROOT, Refused, helm, render
+
+
+def selected(release, selector):
+    return {
+        component
+        for component, pod in release.pods.items()
+        if selector.items() <= pod["metadata"]["labels"].items()
+    }
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["defaults", "everything"])
+def test_lint(mode, values):
+    monitoring = values.get("monitoring", {}) | {"operator": True}
+    helm("lint", "--strict", values=values | {"mode": mode, "monitoring": monitoring})
+
+
+def test_the_chart_names_this_release_of_the_server():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert render({}).pods["server"]["spec"]["containers"][0]["image"] == f"warmserve:{version}"
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"mode": "clustre"}, "mode"),
+        ({"modles": []}, "modles"),
+        ({"models": []}, "models"),
+        ({"models": [{"name": "no-source"}]}, "source"),
+        ({"settings": {"port": 9000}}, "port"),
+        ({"settings": {"api_keys": "in a ConfigMap"}}, "api_keys"),
+        ({"secrets": {"apiKeys": {"value": ""}}}, "apiKeys"),
+        ({"secrets": {"apiKeys": {"from": {"name": "keys"}}}}, "key"),
+        ({"cluster": {"worker": {"resources": {"limits": {"cpu": None}}}}}, "cpu"),
+        ({"monitoring": {"alerts": {"disabled": ["Recompiled"]}}}, "disabled"),
+        ({"tls": {"clientAuth": True}, "monitoring": {"operator": False}}, "tls.secretName"),
+        ({"tls": {"clientAuth": True, "secretName": "tls"}}, "monitoring.tlsConfig"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, named):
+    with pytest.raises(Refused, match=rf"(?s)Error: .*{named}"):
+        render(values)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_server_reads_the_values_as_they_were_given(mode, tmp_path):
+    template = "{% for m in messages %}\n  {{ m.content }}: #$(HOME)\n{% endfor %}"
+    model = {"name": "a: b", "source": "org/model", "chat_template": template, "kv_cache": 1 << 31}
+    values = {"mode": mode, "gpus": 1, "models": [model], "settings": {"prefix_cache": False}}
+    release = render(values)
+    file = tmp_path / "warmserve.yaml"
+    file.write_text(release.one("ConfigMap")["data"]["warmserve.yaml"])
+
+    config = read_config(file=file, environment={})
+
+    (settings,) = config.models
+    assert {key: getattr(settings, key) for key in model} == model
+    assert (settings.device, settings.prefix_cache) == ("cuda", False)
+    assert config.server.max_connection_age == 120
+    pod = release.pods["server"]["spec"]
+    unlisting = int(pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert pod["terminationGracePeriodSeconds"] > unlisting + config.server.grace_period
+    probe = pod["containers"][0]["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] >= settings.start_timeout
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_changed_models_replace_only_the_servers_and_one_at_a_time(mode):
+    before = render({"mode": mode})
+    after = render({"mode": mode, "models": [{"name": "vit", "source": "org/other"}]})
+    changed = {name for name, pod in after.pods.items() if pod != before.pods[name]}
+    assert changed == {"server"}
+    assert after.one("Deployment")["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+
+
+@pytest.mark.parametrize(("mode", "computing"), [("standalone", "server"), ("cluster", "worker")])
+def test_only_pods_that_run_models_get_gpus_models_and_the_hub_token(mode, computing):
+    for component, pod in render(EVERYTHING | {"mode": mode}).pods.items():
+        (container,) = pod["spec"]["containers"]
+        given = [
+            container["resources"]["limits"].get("nvidia.com/gpu") == 1,
+            any(mount["mountPath"] == "/models" for mount in container["volumeMounts"]),
+            any(variable["name"] == "HF_TOKEN" for variable in container["env"]),
+        ]
+        assert given == [component == computing] * 3
+        assert container["image"].startswith("registry.example/warmserve@sha256:")
+        assert pod["spec"]["imagePullSecrets"] == [{"name": "r"}]
+        assert "nodeAffinity" in pod["spec"]["affinity"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_selectors_find_their_pods(mode):
+    release = render(EVERYTHING | {"mode": mode})
+    services = release.all("Service")
+    assert [service["spec"].get("clusterIP") for service in services] == [None, "None"]
+    for service in services:
+        assert selected(release, service["spec"]["selector"]) == {"server"}
+    monitor = release.one("PodMonitor")["spec"]
+    assert selected(release, monitor["selector"]["matchLabels"]) == {"server"}
+    for component in release.pods:
+        budget = release.one("PodDisruptionBudget", f"warmserve-{component}")["spec"]
+        assert selected(release, budget["selector"]["matchLabels"]) == {component}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_other_pods_reach_only_the_two_ports_of_servers(mode):
+    release, stranger = render({"mode": mode}), render({"mode": mode}, name="other")
+    isolated, opened = set(), set()
+    for policy in release.all("NetworkPolicy"):
+        pods = selected(release, policy["spec"]["podSelector"]["matchLabels"])
+        isolated |= pods
+        for rule in policy["spec"].get("ingress", ()):
+            if "from" not in rule:
+                opened |= {(pod, port["port"]) for pod in pods for port in rule["ports"]}
+            for peer in rule.get("from", ()):
+                assert list(peer) == ["podSelector"]
+                assert selected(release, peer["podSelector"]["matchLabels"]) == set(release.pods)
+                assert not selected(stranger, peer["podSelector"]["matchLabels"])
+    assert isolated == set(release.pods)
+    assert opened == {("server", 8000), ("server", 8001)}
+
+
+def test_long_release_names_stay_short_and_apart():
+    names = {
+        render({"mode": "cluster"}, name="a" * 52 + end).all("RayCluster")[0]["metadata"]["name"]
+        for end in "bc"
+    }
+    assert len(names) == 2
+    assert all(len(f"{name}-head-svc") <= 50 for name in names)
+
+
+def test_standalone_needs_no_operator():
+    assert "coreos.com" not in helm("template", "warmserve", values={})
+    assert not render({}).all("RayCluster")
+
+
+def test_the_dashboard_is_shipped_unchanged():
+    shipped = render({}).one("ConfigMap", "warmserve-dashboard")["data"]["warmserve.json"]
+    assert json.loads(shipped) == json.loads((CHART / "files/dashboard.json").read_text())
+
+
+def test_a_frontend_looks_for_the_controller_by_its_name():
+    script = (CHART / "files/start_frontend.py").read_text()
+    assert f'get_actor("{CONTROLLER_NAME}", namespace="{NAMESPACE}")' in script
