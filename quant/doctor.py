@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from quant.backends.base import Backend, Linear
 from quant.backends.check import check
-from quant.backends.choose import open_backend
+from quant.backends.choose import gpu_obstacle, open_backend
 from quant.errors import BackendError
 from quant.layers import Layer
 from quant.loading import model_recipe
@@ -55,6 +55,9 @@ def examine_backends(cache_dir: Path) -> list[BackendReport]:
     layer = quantize_layer(Layer(weight), "w8a8")
     reports = []
     for name in (name for name in get_args(BackendName) if name != "auto"):
+        if name == "triton" and (obstacle := gpu_obstacle()):
+            reports.append(BackendReport(name, problem=obstacle))
+            continue
         try:
             backend = open_backend(name, cache_dir)
         except BackendError as error:

@@ -103,8 +103,8 @@ class LoadedParts:
 @contextmanager
 def load(source: Source, runtime: Runtime) -> Iterator[tuple[LoadedParts, ModelCache]]:
     """The parts to build a network from, inside the block, and the model's cache."""
-    digests = content_digests(source.weight_files(), runtime.options.cache_dir)
     recipe = model_recipe(source, runtime)
+    digests = content_digests(source.weight_files(), runtime.options.cache_dir)
     cache = runtime.cache_for([source.config, digests])
     with cache.layers.locked(), torch.no_grad():
         cache.layers.verify()

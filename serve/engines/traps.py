@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from quant.doctor import LayersReport, examine_layers
 from quant.errors import ModelError
 from quant.events import Event, GuardsTimed, OnednnMiss, Recompiled, SlowFallback, Warmed
-from quant.options import LoadOptions
+from quant.options import BackendName, LoadOptions
 from quant.progress import Progress, silent
 from quant.runtime import Runtime
 from quant.source import Source
@@ -65,8 +66,10 @@ def diagnose(
     del engine
 
     source = Source.open(str(settings.source))
-    options = LoadOptions(settings.scheme, skip=settings.skip, cache_dir=cache_dir)
-    options = replace(options, backend=info.backend, device=settings.device, threads=info.threads)  # type: ignore[arg-type]
+    backend = cast(BackendName, info.backend)
+    options = LoadOptions(
+        settings.scheme, backend, settings.device, info.threads, settings.skip, cache_dir=cache_dir
+    )
     layers = examine_layers(source, Runtime(options, source=source))
     traps[2:2] = _judge_layers(layers, info.backend)
     return Diagnosis(info.scheme, info.backend, traps, layers.speedup, verdict(layers.speedup))

@@ -1,0 +1,108 @@
+"""Rounding, with and without calibration."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from quant.calibration.gptq import InputStatistics, round_calibrated
+from quant.checkpoint.write import write_checkpoint
+from quant.errors import ModelError
+from quant.evaluation import evaluate_text
+from quant.layers import INT8_LIMIT, Layer
+from quant.loading import float_recipe, quantized
+from quant.schemes import INT4_LIMIT, quantize_layer
+from quant.source import Source
+from tests import tiny
+from tests.quant.helpers import eager_runtime
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_within_int8(weight):
+    """The kernels' sums are exact only then."""
+    assert weight.int8().int().abs().max() <= INT8_LIMIT
+    if not isinstance(codes := weight.codes, torch.Tensor):
+        assert (codes.lows.int() + INT4_LIMIT * codes.steps.int()).max() <= INT8_LIMIT
+
+
+@settings(max_examples=30)
+@given(
+    rows=st.integers(8, 40),
+    channels=st.integers(8, 200),
+    size=st.sampled_from([1e-12, 1.0, 1e12]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
+    scheme=st.sampled_from(["w8a8", "w4a8"]),
+)
+def test_rounding_stays_close_at_any_shape_and_size(rows, channels, size, dtype, scheme):
+    weight = (randn(rows, channels) * size).to(dtype)
+    weight[0], weight[1, 0], weight[:, 1] = 0, 50 * size, 0
+    rounded = quantize_layer(Layer(weight), scheme).weight
+    assert_within_int8(rounded)
+    miss = (rounded.dequantize() - weight).double().norm(dim=1)
+    bound = 0.012 if scheme == "w8a8" else 0.15
+    assert (miss <= bound * weight.double().norm(dim=1) + 1e-25).all()
+
+
+def test_int4_beats_a_float_grid_over_each_groups_range():
+    weight = randn(300, 1024)  # Two slices.
+    groups = weight.view(-1, 32)
+    low = groups.amin(1, keepdim=True)
+    step = (groups.amax(1, keepdim=True) - low) / INT4_LIMIT
+    plain = ((groups - low) / step).round() * step + low
+    ours = quantize_layer(Layer(weight), "w4a8").weight.dequantize()
+    assert (ours - weight).norm() < (plain - groups).norm()
+
+
+def test_which_layers_get_which_scheme(tiny_llama):
+    recipe = float_recipe(Source.open(tiny_llama))
+    parts = quantized(recipe, "w4a8", ["*.1.up"])
+    schemes = {name: parts[name]().scheme for name in ("head", "blocks.0.up", "blocks.1.up")}
+    assert schemes == {"head": "w8a8", "blocks.0.up": "w4a8", "blocks.1.up": "none"}
+    with pytest.raises(ModelError, match=r"'lm_head' matches no layer. Names are like .*head"):
+        quantized(recipe, "w8", ["lm_head"])
+
+
+def calibrated(weight, x, exact):
+    statistics = InputStatistics(Layer(weight))
+    for pair in zip(x.split(500), exact.split(500), strict=True):
+        statistics.add(*pair)
+    rounded = round_calibrated(statistics).weight
+    assert_within_int8(rounded)
+    return rounded.dequantize()
+
+
+@pytest.mark.parametrize("rows", [40, 300])
+def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(rows):
+    weight = randn(rows, 150)
+    mixing = randn(150, 150, seed=1) / torch.arange(1, 151)[:, None]  # Correlated channels.
+    seen, unseen = (randn(4000, 150, seed=2) @ mixing).chunk(2)
+
+    def error(rounded, shrink=1.0):
+        return (shrink * unseen @ rounded.T - unseen @ weight.T).norm()
+
+    plain = quantize_layer(Layer(weight), "w4a8").weight.dequantize()
+    assert error(calibrated(weight, seen, seen)) < 0.5 * error(plain)
+    # Where earlier layers have shrunk its inputs, the layer makes up for part of that.
+    assert error(calibrated(weight, 0.7 * seen, seen), 0.7) < 0.6 * error(plain, 0.7)
+
+
+@pytest.mark.parametrize("x", [torch.zeros(5, 70), torch.ones(5, 70), torch.eye(70)[:1]])
+def test_calibration_survives_inputs_that_say_almost_nothing(x):
+    weight = randn(20, 70)
+    assert (calibrated(weight, x, x) - weight).norm() < 0.4 * weight.norm()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_a_calibrated_model_is_closer_at_the_same_size(family, tmp_path):
+    source, skip = Source.open(tiny.decoder(tmp_path / "model", family)), ("blocks.0.out",)
+    ids = torch.randint(12, (12, 64), generator=torch.Generator().manual_seed(0)).int()
+    write_checkpoint(source, tmp_path / "out", "w4a8", skip=skip, calibration=list(ids[:8]))
+    plain, ours = (
+        evaluate_text(each, eager_runtime(each, scheme="w4a8", skip=skip), list(ids[8:]))
+        for each in (source, Source.open(tmp_path / "out"))
+    )
+    assert ours.kl < 0.5 * plain.kl
+    assert ours.weight_bytes == plain.weight_bytes

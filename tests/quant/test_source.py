@@ -1,0 +1,139 @@
+"""Finding a model's files and reading its weights. Each refusal names its cause and remedy."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from quant.checkpoint.write import write_checkpoint
+from quant.errors import ModelError
+from quant.source import Source
+from tests import tiny
+from tests.quant.helpers import logits_of
+
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture
+def model(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+def configure(**changes):
+    def change(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return change
+
+
+def rename(name):
+    return lambda folder: (folder / WEIGHTS).rename(folder / name)
+
+
+def retype(change):
+    def rewrite(folder):
+        tensors = {name: change(each).clone() for name, each in load_file(folder / WEIGHTS).items()}
+        save_file(tensors, folder / WEIGHTS)
+
+    return rewrite
+
+
+def index(content):
+    def write(folder):
+        (folder / WEIGHTS).rename(folder / "model-1.safetensors")
+        (folder / f"{WEIGHTS}.index.json").write_text(json.dumps(content))
+
+    return write
+
+
+REFUSALS = {
+    "GGUF format.*original float model": rename("model-q4.gguf"),
+    "pickled weights.*warmserve quantize": rename("pytorch_model.bin"),
+    r"no safetensors weights \(only .onnx\).*save_pretrained": rename("model.onnx"),
+    "neither model.safetensors nor": rename("adapter_model.safetensors"),
+    "AWQ.*original float model": configure(quantization_config={"quant_method": "awq"}),
+    "GPTQ.*original float model": configure(quantization_config={"quant_method": "gptq"}),
+    "with FP8.*original float model": configure(quantization_config={"quant_method": "fp8"}),
+    "as FP8.*original float model": retype(lambda each: each.to(torch.float8_e4m3fn)),
+    "as integers.*original float model": retype(lambda each: each.to(torch.int8)),
+    "NaN or infinity": retype(lambda each: each / 0),
+    "architecture 'mamba'.*Use one of vit": configure(model_type="mamba"),
+    "code of its own.*Remove auto_map": configure(auto_map={"AutoModel": "theirs.Model"}),
+    "hidden_act='tanh'.*one of gelu": configure(hidden_act="tanh"),
+    "hidden_size='96'.*positive whole number": configure(hidden_size="96"),
+    "architectures=.*ForCausalLM": configure(architectures=["LlamaForSequenceClassification"]),
+    "lacks the tensor layers.2.*belong together": configure(num_hidden_layers=3),
+    r"of shape \[140, 96\].*calls for \[100, 96\]": configure(intermediate_size=100),
+    "no config.json.*save_pretrained": lambda at: (at / "config.json").unlink(),
+    "config.json cannot be read": lambda at: (at / "config.json").write_text("{"),
+    "holds no JSON object": lambda at: (at / "config.json").write_text("[]"),
+    "cannot be read.*download it again": (
+        lambda at: (at / WEIGHTS).write_bytes((at / WEIGHTS).read_bytes()[:-9])
+    ),
+    "lacks the shard model-2.safetensors": index({"weight_map": {"a": "model-2.safetensors"}}),
+    "no weight_map": index({"weight_map": []}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(model, message):
+    REFUSALS[message](model)
+    with pytest.raises(ModelError, match=message) as raised:
+        logits_of(model, "reference")
+    assert "\n" not in str(raised.value)
+
+
+def test_paths_that_are_no_folder(model):
+    (model / "a.gguf").touch()
+    for name, message in ("a.gguf", "GGUF"), (WEIGHTS, "Name the folder"), ("b", "no folder"):
+        with pytest.raises(ModelError, match=message):
+            Source.open(model / name)
+
+
+def test_shards_in_bfloat16_are_read(tmp_path):
+    whole = tiny.decoder(tmp_path / "whole", dtype=torch.bfloat16)
+    split = tiny.decoder(tmp_path / "split", dtype=torch.bfloat16, save={"max_shard_size": "90KB"})
+    assert len(Source.open(split).weight_files()) > 1
+    assert torch.equal(logits_of(split), logits_of(whole))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_of_tensors_converts(model, tiny_llama, tmp_path, zipped):
+    tensors = load_file(model / WEIGHTS)
+    torch.save(tensors, model / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    (model / WEIGHTS).unlink()
+    write_checkpoint(Source.open(model, allow_pickle=True), tmp_path / "out")
+    assert torch.equal(logits_of(tmp_path / "out"), logits_of(tiny_llama))
+
+
+class Settings:
+    """Training scripts pickle such things beside the weights."""
+
+
+@pytest.mark.parametrize("extra", [Settings(), 3])
+def test_a_pickle_of_more_than_tensors_is_refused(model, tmp_path, extra):
+    torch.save(load_file(model / WEIGHTS) | {"extra": extra}, model / "pytorch_model.bin")
+    (model / WEIGHTS).unlink()
+    with pytest.raises(ModelError, match="holds more than tensors"):
+        write_checkpoint(Source.open(model, allow_pickle=True), tmp_path / "out")
+
+
+def test_a_model_in_the_hubs_cache_needs_no_network(tiny_llama, tmp_path, monkeypatch):
+    def unreachable(*arguments, **options):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    repository, revision = tmp_path / "models--someone--tiny", "a" * 40
+    snapshot = shutil.copytree(tiny_llama, repository / "snapshots" / revision)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(revision)
+    assert Source.open("someone/tiny").folder == snapshot
+
+    (snapshot / WEIGHTS).unlink()  # A download that was cut short.
+    with pytest.raises(ModelError, match=r"could not be fetched from the hub \(ConnectionError\)"):
+        Source.open("someone/tiny")
