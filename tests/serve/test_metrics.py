@@ -31,7 +31,7 @@ def surprises(server, model):
 def onednn(tiny_vit, tiny_llama, tmp_path_factory):
     config = tmp_path_factory.mktemp("onednn") / "config.yaml"
     config.write_text(
-        f"models:\n  vit: {tiny_vit}\n  llama: {tiny_llama}\n"
+        f"max_batch: 4\nmax_step_tokens: 32\nmodels:\n  vit: {tiny_vit}\n  llama: {tiny_llama}\n"
         f"  cold: {{source: {tiny_vit}, warm: 1}}"
     )
     with start_server("--config", config, "--backend=onednn", ready=False) as server:

@@ -177,7 +177,7 @@ def test_a_replica_that_hangs_or_freezes_is_replaced_and_its_request_answered(ri
     rig.admin.load("own", hang_timeout=3)
     assert rig.send(HANG_ONCE, 1).result() == [1]
     rig.server.wait_for_log("one batch or step passed hang_timeout")
-    [replica] = rig.replicas()
+    replica = max(rig.replicas(), key=lambda replica: replica.version)
     os.kill(replica.pid, signal.SIGSTOP)
     assert rig.send(ECHO, 2).result() == [2]
     rig.server.wait_for_log("silent for hang_timeout")
