@@ -159,7 +159,7 @@ class Graphs:
             self._cache.seal(changing=True)
 
 
-def _signature(module: nn.Module) -> Hashable:
+def _signature(module: nn.Module) -> tuple[Any, ...]:
     """All that a graph can depend on but the values in tensors."""
     return tuple(
         (

@@ -87,4 +87,5 @@ def attend(qkv: Tensor, heads: int, queries: int) -> Tensor:
 def attention_tiles(queries: int) -> list[Tile]:
     if queries <= 16:
         return [Tile(16, 64, stages=2)]
-    return [Tile(64, 64, stages=2), Tile(64, 64, stages=3), Tile(128, 64, warps=8, stages=3)]
+    shapes = [(64, 32, 4, 2), (64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3)]
+    return [Tile(rows, keys, warps=warps, stages=stages) for rows, keys, warps, stages in shapes]

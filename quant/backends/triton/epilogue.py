@@ -39,11 +39,20 @@ def _activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def column_terms(scale, bias, first_column, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """The scales and biases of a tile's columns."""
+    column = first_column + tl.arange(0, WIDTH)[None, :]
+    scales = 1.0 if scale is None else tl.load(scale + column, column < COLUMNS)
+    biases = 0.0 if bias is None else tl.load(bias + column, column < COLUMNS)
+    return scales, biases
+
+
+@triton.jit
 def finish(
-    sums, first_row, first_column, x_scale, scale, bias, residual, out, rows,
+    sums, first_row, first_column, x_scale, scales, biases, residual, out, rows,
     COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
-    """Stores activation(sums * scales + bias) + residual, for a tile [rows, columns] of sums."""
+    """Stores activation(sums * scales + biases) + residual, for a tile [rows, columns] of sums."""
     HEIGHT: tl.constexpr = sums.shape[0]
     WIDTH: tl.constexpr = sums.shape[1]
     row, column = tl.arange(0, HEIGHT)[:, None], first_column + tl.arange(0, WIDTH)[None, :]
@@ -51,10 +60,7 @@ def finish(
     y = sums.to(tl.float32)
     if x_scale is not None:
         y *= tl.load(x_scale + first_row + row, present)
-    if scale is not None:
-        y *= tl.load(scale + column, column < COLUMNS)
-    if bias is not None:
-        y += tl.load(bias + column, column < COLUMNS)
+    y = y * scales + biases
     if GATED:
         gates, values = y.reshape(HEIGHT, WIDTH // 2, 2).split()
         y = _activate(gates, ACTIVATION) * values

@@ -78,7 +78,7 @@ def recording_compiles() -> Iterator[list[KernelCompile]]:
     compiles = []
 
     def listen(*, src: Any, times: Any, **rest: Any) -> None:
-        if src.fn.fn.__module__.startswith(__package__):  # Inductor's count as their graph's.
+        if str(src.fn.__module__).startswith(__package__):  # Inductor's count with their graph.
             compiles.append(KernelCompile(src.name, times.total / 1e6))
 
     knobs = triton.knobs.compilation

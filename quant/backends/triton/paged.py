@@ -166,7 +166,7 @@ def attend(
     # A step that could be all decoding gets small tiles, and splits its contexts to fill the GPU.
     rows = max(block_for(group), 16 if tokens <= sequences else 64)
     tiles = min(tokens, tokens // (rows // group) + sequences)
-    keys = 64 if dim <= 128 else 32
+    keys, stages = (64, 3) if dim <= 128 else (32, 2)
     splits = min(
         _MOST_SPLITS,
         triton.cdiv(2 * gpu().multiprocessors, tiles * kv_heads),
@@ -179,7 +179,7 @@ def attend(
     Launch(
         _attend_to_pages, (tiles, kv_heads, splits),
         queries, cache, *step, parts, shares, sequences, table_width, splits, LOG2_E * shape.scale,
-        WINDOW=shape.window, ROWS=rows, KEYS=keys, num_stages=3, **sizes,
+        WINDOW=shape.window, ROWS=rows, KEYS=keys, num_stages=stages, **sizes,
     )()  # fmt: skip
     if splits > 1:
         Launch(

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from quant.backends.triton.epilogue import finish
-from quant.backends.triton.launch import INTERPRETED, Launch, await_inputs, gpu
+from quant.backends.triton.epilogue import column_terms, finish
+from quant.backends.triton.launch import INTERPRETED, Launch, await_inputs, block_for, gpu
 from quant.backends.triton.tuning import Tile, run_tuned
 
 _BAND = tl.constexpr(8)  # Row tiles that run side by side, and so share weights in the L2 cache.
@@ -98,11 +98,22 @@ def _tile_sums(
 
 
 @triton.jit
-def _corner(tile, rows, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    in_band = _BAND * tl.cdiv(COLUMNS, WIDTH)
+def _one_tile(
+    tile, x, weight, grids, x_scale, scale, bias, residual, out, rows,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    TURN: tl.constexpr,
+):  # fmt: skip
+    HEIGHT: tl.constexpr = x.block_shape[0]
+    WIDTH: tl.constexpr = weight.block_shape[0]
+    in_band = _BAND * ((COLUMNS + WIDTH - 1) // WIDTH)
     top = tile // in_band * _BAND
     height = tl.minimum(tl.cdiv(rows, HEIGHT) - top, _BAND)
-    return (top + tile % in_band % height) * HEIGHT, tile % in_band // height * WIDTH
+    row, column = (top + tile % in_band % height) * HEIGHT, tile % in_band // height * WIDTH
+    sums = _tile_sums(x, weight, grids, row, column, COLUMNS, DEPTH, TURN)
+    scales, biases = column_terms(scale, bias, column, WIDTH, COLUMNS)
+    finish(
+        sums, row, column, x_scale, scales, biases, residual, out, rows, COLUMNS, ACTIVATION, GATED
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -111,25 +122,20 @@ def _many_rows(
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     TURN: tl.constexpr, PERSISTENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    HEIGHT: tl.constexpr = x.block_shape[0]
-    WIDTH: tl.constexpr = weight.block_shape[0]
     await_inputs(OVERLAP)
     if PERSISTENT:
-        tiles = tl.cdiv(rows, HEIGHT) * tl.cdiv(COLUMNS, WIDTH)
+        tiles = tl.cdiv(rows, x.block_shape[0]) * tl.cdiv(COLUMNS, weight.block_shape[0])
         # Flattened, the loop fetches the next tile's operands during this one's epilogue.
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            row, column = _corner(tile, rows, COLUMNS, HEIGHT, WIDTH)
-            sums = _tile_sums(x, weight, grids, row, column, COLUMNS, DEPTH, TURN)
-            finish(
-                sums, row, column, x_scale, scale, bias, residual, out, rows,
-                COLUMNS, ACTIVATION, GATED,
+            _one_tile(
+                tile, x, weight, grids, x_scale, scale, bias, residual, out, rows,
+                COLUMNS, DEPTH, ACTIVATION, GATED, TURN,
             )  # fmt: skip
     else:
-        row, column = _corner(tl.program_id(0), rows, COLUMNS, HEIGHT, WIDTH)
-        sums = _tile_sums(x, weight, grids, row, column, COLUMNS, DEPTH, TURN)
-        finish(
-            sums, row, column, x_scale, scale, bias, residual, out, rows, COLUMNS, ACTIVATION, GATED
-        )
+        _one_tile(
+            tl.program_id(0), x, weight, grids, x_scale, scale, bias, residual, out, rows,
+            COLUMNS, DEPTH, ACTIVATION, GATED, TURN,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -159,6 +165,7 @@ def _few_rows(
     if grids is not None:
         grids += column[:, None] * VECTORS + vector[None, :]
         next_grids = tl.load(grids, vector[None, :] < VECTORS, 0)
+    scales, biases = column_terms(scale, bias, first_column, WIDTH, COLUMNS)
     await_inputs(OVERLAP)
 
     sums = tl.zeros((WIDTH, STRIDE), tl.int32)
@@ -177,7 +184,7 @@ def _few_rows(
             products = _dot4(odd, odd_codes, _dot4(even, codes, tl.zeros_like(words)))
         sums += tl.sum(products, 2)
     finish(
-        tl.sum(sums, 1)[None, :], row, first_column, x_scale, scale, bias, residual, out, rows,
+        tl.sum(sums, 1)[None, :], row, first_column, x_scale, scales, biases, residual, out, rows,
         COLUMNS, ACTIVATION, GATED,
     )  # fmt: skip
 
@@ -217,8 +224,27 @@ def multiply(
 def product_tiles(rows: int, integer: bool, int4: bool) -> list[Tile]:
     """The candidates. Their depth is in bytes of a prepared row."""
     if rows <= 2 and integer:
-        return [Tile(1, 8, 4096, 4), Tile(1, 4, 4096, 4), Tile(1, 8, 2048, 4), Tile(1, 16, 2048, 4)]
+        shapes = [(8, 4096, 4), (4, 4096, 4), (4, 4096, 2), (8, 2048, 4), (16, 2048, 4)]
+        return [Tile(1, *shape) for shape in shapes]
     if rows <= 32:
-        height = 16 if rows <= 16 else 32
-        return [Tile(height, 64, 256, 4, 4), Tile(height, 32, 512, 2, 4)]
-    return [Tile(128, 128, 128, 8, 3), Tile(64, 64, 256, 4, 3), Tile(128, 256, 128, 8, 3)]
+        # Narrow tiles and deep pipelines keep enough loads in flight without splitting a sum.
+        shapes = [(64, 256, 4), (64, 512, 4), (32, 512, 2), (32, 1024, 4), (128, 256, 4)]
+        return [Tile(block_for(rows), *shape, stages=4) for shape in shapes]
+    if rows < 512:
+        return [
+            Tile(64, 64, 256, 4, 3),
+            Tile(64, 64, 256, 4, 6),
+            Tile(64, 32, 256, 4, 6),
+            Tile(64, 128, 128, 4, 4),
+            Tile(128, 128, 128, 8, 4),
+        ]
+    tiles = [
+        Tile(128, 128, 128, 8, 3),
+        Tile(128, 128, 128, 4, 3),
+        Tile(64, 128, 128, 4, 3),
+        Tile(128, 256, 128, 8, 4),
+        Tile(256, 128, 128, 8, 4),
+    ]
+    if not int4:
+        tiles += [Tile(128, 128, 128, 8, 4, True), Tile(128, 256, 128, 8, 3, True)]
+    return tiles

@@ -151,16 +151,15 @@ def _run_prepare(
 
 
 def prepare_tiles(rows: int, runs: int) -> list[Tile]:
-    """A warp takes 16 or 32 lines, or fewer where there are too few rows to fill the GPU."""
-    if rows < 64:
-        return [Tile(1, warps=min(16, max(4, runs // 16)))]
-    shares = [(16, 1, 1), (64, 4, 1), (64, 4, 4), (64, 4, 12), (16, 1, 4)]
-    tiles = [
-        Tile(lines // runs, 0, turns, warps, min(turns, 3))
-        for lines, warps, turns in shares
-        if lines >= runs
-    ]
-    return tiles or [Tile(1, warps=min(16, runs // lines)) for lines in (16, 32)]
+    """The candidates. Their depth is the number of turns."""
+    warps = min(16, max(4, runs // 16))
+    tiles = [Tile(1, warps=warps)]
+    if rows >= 64:
+        tiles.append(Tile(1, warps=min(16, max(1, runs // 32))))
+    if rows >= 1024 and runs <= 256:
+        height = max(1, 64 // runs)  # Hopper's tensor cores take 64 lines at a time.
+        tiles += [Tile(height, 0, turns, warps, min(turns, 3)) for turns in (1, 4, 12)]
+    return list(dict.fromkeys(tiles))
 
 
 def look_up(

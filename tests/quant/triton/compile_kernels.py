@@ -55,7 +55,7 @@ def others():
 def compile_for(capability):
     kernels, found = [], []
     pretend(capability, kernels.append)
-    for case in [("w8a8", 1), ("w4a8", 1), ("w8a8", 300), ("w4a8", 300), ("w8", 8), None]:
+    for case in [("w8a8", 1), ("w4a8", 1), ("w8a8", 600), ("w4a8", 600), ("w8", 8), None]:
         kernels.clear()
         with launch.recording_compiles() as compiles:
             linear(*case) if case else others()
@@ -64,6 +64,7 @@ def compile_for(capability):
             found.append(
                 {
                     "name": kernel.name,
+                    "hash": kernel.hash,
                     "scheme": case and case[0],
                     "recorded": kernel.name in [each.kernel for each in compiles],
                     "shared_bytes": kernel.metadata.shared,

@@ -41,7 +41,9 @@ def compiled(cache_dir):
 def test_each_kernel_compiles_and_the_compile_is_noticed(compiled, capability):
     kernels = compiled[capability]
     assert {kernel["name"] for kernel in kernels} == KERNELS
-    assert all(kernel["recorded"] for kernel in kernels)
+    hashes = [kernel["hash"] for kernel in kernels]
+    is_new = [hashes.index(each) == index for index, each in enumerate(hashes)]
+    assert [kernel["recorded"] for kernel in kernels] == is_new
     assert max(kernel["shared_bytes"] for kernel in kernels) <= LEAST_SHARED_BYTES
 
 

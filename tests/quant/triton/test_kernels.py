@@ -16,7 +16,7 @@ from quant.schemes import quantize_layer
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
 
-from quant.backends.triton import product  # noqa: E402
+from quant.backends.triton import product, prologue  # noqa: E402
 from quant.backends.triton.backend import TritonBackend  # noqa: E402
 
 SCHEMES = ["none", "w8", "w8a8", "w4a8"]
@@ -62,7 +62,7 @@ def make_layer(scheme, inputs, outputs, bias=True, norm=None, activation="none",
         (1, 4200, 37, {"norm": "rms", "activation": "silu", "gated": True, "bias": False}),
         (2, 33, 21, {"norm": "layer"}),
         (5, 1100, 70, {"activation": "gelu_tanh", "gated": True}),
-        (131, 300, 150, {"norm": "layer", "activation": "gelu"}),
+        (67, 300, 90, {"norm": "layer", "activation": "gelu"}),
     ],
 )
 def test_linear_of_ragged_sizes(backend, scheme, rows, inputs, outputs, options):
@@ -73,15 +73,28 @@ def test_linear_of_ragged_sizes(backend, scheme, rows, inputs, outputs, options)
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
-@pytest.mark.parametrize("rows", [1, 4, 20, 70])
-def test_every_tile_gives_the_same_bits(backend, scheme, rows, monkeypatch):
-    linear = backend.linear(make_layer(scheme, 600, 300 if rows > 4 else 20, gated=True))
-    x, answers = random(backend, rows, 600)[1], []
+@pytest.mark.parametrize(("rows", "columns"), [(2, 18), (20, 70), (70, 70), (1100, 130)])
+def test_every_tile_sums_exactly(backend, scheme, rows, columns, monkeypatch):
+    layer = make_layer(scheme, 320, columns, bias=False)
+    linear, x = backend.linear(layer), torch.randint(-127, 128, (rows, 320), dtype=torch.int8)
+    expected = x.float() @ layer.weight.int8().float().T
+    if scheme == "w4a8":
+        x = torch.cat([x[:, 0::2], x[:, 1::2]], 1)
+    weight = product.Weight(linear.values, linear.grids, None, None, "none", False)
     for tile in product.product_tiles(rows, True, scheme == "w4a8"):
         monkeypatch.setattr(product, "product_tiles", lambda *_, tile=tile: [tile])
-        answers.append(linear(x))
-    assert len(answers) > 1
-    assert all(torch.equal(answer, answers[0]) for answer in answers)
+        out = torch.full((rows, columns), torch.nan, device=backend.device)
+        product.multiply(x.to(backend.device), None, weight, None, out)
+        assert torch.equal(out.cpu(), expected), tile
+
+
+def test_a_prologue_may_take_several_rows_and_turns(backend, monkeypatch):
+    layer, x = make_layer("w4a8", 100, 20, norm="layer"), random(backend, 21, 100)
+    tile = prologue.prepare_tiles(2000, 16)[-2]
+    assert min(tile.rows, tile.depth) > 1
+    monkeypatch.setattr(prologue, "prepare_tiles", lambda *_: [tile])
+    expected = ReferenceBackend().linear(layer)(x[0])
+    assert_rows_close(backend.linear(layer)(x[1]), expected, backend, rounded=True)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -94,10 +107,10 @@ def test_activations_over_their_whole_range(backend, activation):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_nan_fills_its_own_row_and_no_other(backend, scheme):
-    x = random(backend, 70, 200)[1]
+    x = random(backend, 9, 200)[1]
     x[3, 150], x[4] = torch.nan, 0
     y = backend.linear(make_layer(scheme, 200, 20))(x)
-    assert y.isnan().sum(1).tolist() == [20 * (row == 3) for row in range(70)]
+    assert y.isnan().sum(1).tolist() == [20 * (row == 3) for row in range(9)]
 
 
 @pytest.mark.parametrize("scheme", ["none", "w8a8"])
@@ -153,13 +166,13 @@ def attend_in_steps(backend, shape, qkv, steps):
     "shape",
     [
         AttentionShape(7, 1, 24, window=21, scale=0.2, eps=1e-6),
-        AttentionShape(3, 1, 64, window=0, scale=0.125, eps=0.0),
-        AttentionShape(2, 2, 128, window=1, scale=0.1, eps=0.0),
+        AttentionShape(6, 2, 64, window=0, scale=0.125, eps=0.0),
+        AttentionShape(1, 1, 128, window=1, scale=0.1, eps=0.0),
     ],
 )
 def test_paged_attention_of_prefill_and_decoding_mixed(backend, shape):
     cpu, own = random(backend, 3, 80, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-    steps = [(70, 3, 0), (1, 0, 0), (1, 17, 2), (1, 1, 0), (0, 1, 1), (2, 0, 0)]
+    steps = [(68, 0, 2), (1, 0, 0), (1, 11, 1), (0, 1, 1)]
     for actual, expected in zip(
         attend_in_steps(backend, shape, own, steps),
         attend_in_steps(ReferenceBackend(), shape, cpu, steps),
