@@ -27,8 +27,7 @@ def exporting(endpoint: str | None) -> Iterator[None]:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
         raise FailedPrecondition(
-            "otlp_endpoint needs OpenTelemetry: "
-            "pip install opentelemetry-sdk opentelemetry-exporter-otlp-proto-grpc"
+            "otlp_endpoint needs OpenTelemetry: install warmserve with its `tracing` extra"
         ) from None
     provider = TracerProvider(resource=Resource.create({"service.name": "warmserve"}))
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=5)))
