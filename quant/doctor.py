@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -138,7 +138,7 @@ def _speedup(backend: Backend, pairs: list[tuple[Linear, Tensor]], rows: int) ->
 
 
 def _best_seconds(
-    contenders: Mapping[str, list[Callable[[], object]]], device: torch.device
+    contenders: Mapping[str, Sequence[Callable[[], object]]], device: torch.device
 ) -> dict[str, float]:
     best = dict.fromkeys(contenders, math.inf)
     for name, calls in contenders.items():

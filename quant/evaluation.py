@@ -164,10 +164,11 @@ class _SideBySide:
                 exact, ours = list(map(float_module, exact)), list(map(module, ours))
 
     def evaluation(self, samples: int, **scores: float) -> Evaluation:
-        runtime, sizes = self._runtime, (self._ours.weight_bytes, self._exact.weight_bytes)
+        scheme, backend = self._runtime.scheme, self._runtime.backend.name
+        size, float_size = self._ours.weight_bytes, self._exact.weight_bytes
         layers = [LayerLoss(*loss) for loss in self._losses.items() if loss[1] > 0]
         layers.sort(key=lambda loss: -loss.error)
-        return Evaluation(runtime.scheme, runtime.backend.name, samples, *sizes, layers, **scores)
+        return Evaluation(scheme, backend, samples, size, float_size, layers, **scores)
 
     def _measure_layers(self, float_module: nn.Module, x: Tensor) -> None:
         wanted, dtype = _vectors(float_module(x)), self._runtime.backend.dtype

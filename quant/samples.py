@@ -39,17 +39,17 @@ def read_text(path: Path, most_bytes: int) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and data[:2].count(0) == 1:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    refusal = InputError(f"{path} is not Unicode text. Save it as plain text in UTF-8.")
+    remedy = "Save it as plain text in UTF-8."
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(data)  # It may end mid-character.
     except UnicodeDecodeError:
         # Western text has its accents here and there. In other code pages they come in runs.
         if re.search(rb"[\x80-\xff]{4}|\x00", data):
-            raise refusal from None
+            raise InputError(f"{path} is not Unicode text. {remedy}") from None
         text = data.decode("cp1252", errors="replace")
         log.warning("%s is not UTF-8, so it is read as Windows-1252", path)
     if _NOT_TEXT.search(text):
-        raise refusal
+        raise InputError(f"{path} is a PDF, ZIP or RTF file, or holds NUL characters. {remedy}")
     return re.sub(r"\r\n?", "\n", text)
 
 

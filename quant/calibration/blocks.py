@@ -36,6 +36,7 @@ def calibrated_parts(
                 statistics.add(*pair)
             done[name] = round_calibrated(statistics)
         rounded, exact = backend.linear(done[name]), backend.linear(layer)
+        added: Sequence[tuple[Tensor | None, Tensor | None]]
         added = residuals or [(None, None)] * len(inputs)
         return [
             (rounded(x, residual), exact(float_x, float_residual))

@@ -72,6 +72,5 @@ def damaged(path: Path, cause: str) -> ModelError:
 
 
 def _holds(value: Any, container: type, item: type) -> bool:
-    if type(value) is not container:
-        return False
-    return all(type(each) is item for each in (value.values() if container is dict else value))
+    items = value.values() if isinstance(value, dict) else value
+    return type(value) is container and all(type(each) is item for each in items)

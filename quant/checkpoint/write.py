@@ -61,7 +61,7 @@ def write_checkpoint(
         copied = [name for name in _COPIED if (source.folder / name).is_file()]
         for name in copied:
             shutil.copyfile(source.folder / name, draft / name)
-        shards = {}
+        shards: dict[str, str] = {}
         for descriptions, tensors in _shards(counted(parts, len(recipe), progress), shard_bytes):
             shard = draft / f"warmserve-{len(shards) + 1:05}.safetensors"
             save_file(tensors, shard, {"parts": json.dumps(descriptions)})

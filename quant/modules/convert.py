@@ -128,6 +128,8 @@ def _matching(root: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
 
 
 def _require_weights(root: nn.Module) -> None:
+    if isinstance(root, torch.jit.ScriptModule):
+        raise ModelError("A TorchScript module cannot be changed. Give the one it was made from.")
     for name, parameter in root.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ModelError(f"{name} has no values yet. Load the weights, or run the module once.")

@@ -12,11 +12,12 @@ from torch import nn
 class Mixin(nn.Module):
     """Stands in for the `forward` of a stock class: below a user's subclass, above the stock."""
 
-    _recipe: tuple[type, type, type["Mixin"]]
+    _recipe: tuple[type, type, type]
 
     @classmethod
     def mix_into(cls, module: nn.Module, stock: type) -> None:
-        module.__class__ = _mixed_class(type(module), stock, cls)
+        recipe: tuple[type, type, type] = (type(module), stock, cls)
+        module.__class__ = _mixed_class(*recipe)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # Pickle cannot find a class that was made at run time.
@@ -35,12 +36,12 @@ def reaches_stock_forward(module: nn.Module, stock: type) -> bool:
 
 
 @cache
-def _mixed_class(own: type, stock: type, mixin: type[Mixin]) -> Any:
+def _mixed_class(own: type, stock: type, mixin: type) -> Any:
     name, members = f"Quantized{own.__name__}", {"_recipe": (own, stock, mixin)}
     if own is stock:
         return type(name, (mixin, stock), members)
     return type(name, (own, _mixed_class(stock, stock, mixin)), members)
 
 
-def _blank(own: type, stock: type, mixin: type[Mixin]) -> nn.Module:
+def _blank(own: type, stock: type, mixin: type) -> nn.Module:
     return object.__new__(_mixed_class(own, stock, mixin))

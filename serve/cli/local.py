@@ -149,15 +149,9 @@ def doctor(
 
     threads, cache_dir, diagnosis = threads or system.usable_cpus(), _cache(cache_dir), None
     if model is not None:  # First, as oneDNN's log can only be turned on before oneDNN runs.
-        settings = ModelSettings(
-            name="model",
-            source=model,
-            scheme=scheme,
-            skip=_patterns(skip),
-            backend=backend,
-            device=device,
-            threads=threads,
-        )
+        how = {"scheme": scheme, "backend": backend, "device": device, "threads": threads}
+        what = {"name": "model", "source": model, "skip": _patterns(skip)}
+        settings = ModelSettings.model_validate(what | how)
         with findings.progress_bar("Loading and warming") as progress:
             diagnosis = diagnose(settings, cache_dir, progress)
     torch.set_num_threads(threads)

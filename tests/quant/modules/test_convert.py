@@ -209,6 +209,8 @@ def test_refusals_name_their_cause():
     for empty in (nn.LazyLinear(3), nn.Linear(3, 3, device="meta")):
         with pytest.raises(ModelError, match="weight has no values yet"):
             quant.quantize(empty)
+    with pytest.raises(ModelError, match="TorchScript"):
+        quant.quantize(torch.jit.script(nn.Linear(3, 3)))
     with pytest.raises(BackendError, match="cannot move to meta"):
         quant.quantize(mlp()).to("meta")
     module = mlp()
