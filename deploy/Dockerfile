@@ -57,11 +57,11 @@ ARG SCHEME=w8a8
 ARG RUN_FLAGS=""
 RUN --mount=type=bind,from=models,target=/models \
     --mount=type=secret,id=hub_token,mode=0444 \
-    --mount=type=tmpfs,target=/tmp \
     export HF_HOME=/tmp/hub HF_TOKEN_PATH=/run/secrets/hub_token \
     && warmserve quantize "${MODEL:?give --build-arg MODEL}" --scheme "$SCHEME" --out /app/model \
     && warmserve run /app/model --warm-only $RUN_FLAGS \
-    && find /app/model /cache -mindepth 1 -exec chmod a+rX,g+w {} +
+    && find /app/model /cache -mindepth 1 -exec chmod a+rX,g+w {} + \
+    && rm -rf /tmp/hub /tmp/torchinductor_*
 CMD ["run", "/app/model", "--host", "0.0.0.0"]
 
 FROM ${DEVICE}

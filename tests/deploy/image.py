@@ -7,7 +7,6 @@ runs as it is written, in a root folder of its own.
 import os
 import re
 import shlex
-import shutil
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -138,8 +137,6 @@ class Builder:
             paths = (Path.home() / ".config/pip", Path("/etc/resolv.conf").resolve())
             mounts += [(path, path, False) for path in paths if path.exists()]
         run(*image.command(["sh", "-c", script], environment=arguments, mounts=mounts))
-        for left in (image.root / "tmp").iterdir():
-            shutil.rmtree(left) if left.is_dir() else left.unlink()
 
 
 def _expand(text, variables):

@@ -5,6 +5,7 @@ import pytest
 
 from serve.cluster.connection import CONTROLLER_NAME
 from serve.cluster.messages import NAMESPACE
+from serve.cluster.node import local_environment
 from serve.config import read_config
 from tests.deploy.chart import CHART, EVERYTHING, MODES, ROOT, Refused, helm, render
 
@@ -146,6 +147,15 @@ def test_standalone_needs_no_operator():
 def test_the_dashboard_is_shipped_unchanged():
     shipped = render({}).one("ConfigMap", "warmserve-dashboard")["data"]["warmserve.json"]
     assert json.loads(shipped) == json.loads((CHART / "files/dashboard.json").read_text())
+
+
+def test_ray_is_tuned_as_an_embedded_one_is():
+    embedded = local_environment()
+    for pod in render({"mode": "cluster"}).pods.values():
+        variables = pod["spec"]["containers"][0]["env"]
+        plain = {v["name"]: v["value"] for v in variables if "value" in v and "RAY_" in v["name"]}
+        assert plain["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert plain.items() <= embedded.items()
 
 
 def test_a_frontend_looks_for_the_controller_by_its_name():

@@ -1,6 +1,7 @@
 """The rendered pods, run from the Dockerfile's own installation with no way to the outside."""
 
 import ssl
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import psutil
 import pytest
 import trustme
 
-from tests.deploy.chart import render, run
+from tests.deploy.chart import ROOT, render, run
 from tests.deploy.pods import UID, Node
 from tests.deploy.traffic import traffic
 from tests.servers import Metrics, wait_for
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.timeout(1800)  # The first test builds the image.
 def assert_confined(pod):
     process = pod.process
     for each in (process, *process.children(recursive=True)):
-        if psutil.pid_exists(each.pid):
+        with suppress(psutil.NoSuchProcess):
             assert set(each.uids()) == {UID}
     assert "CapEff:\t0000000000000000" in Path(f"/proc/{process.pid}/status").read_text()
     assert [route.split()[0] for route in pod.ip("route").splitlines()] == ["10.7.0.0/24"]
@@ -31,11 +32,14 @@ def assert_confined(pod):
     assert writable - kernel == mounted
 
 
-def test_the_image_installs_the_pinned_release_and_is_not_root(image):
-    script = "warmserve-loadtest --help && pip freeze"
+def test_the_image_holds_only_pinned_packages_and_is_not_root(image):
+    script = "warmserve-loadtest --help > /dev/null && pip freeze --exclude warmserve"
     output = run(*image.command(["sh", "-c", script], environment={}, mounts=[], read_only=True))
-    assert "ray==" in output
-    assert "pytest" not in output
+    installed = {line.partition("+")[0] for line in output.split()}
+    # A CUDA build of torch pins these itself.
+    installed = {line for line in installed if not line.startswith(("nvidia", "cuda"))}
+    assert installed
+    assert installed - set((ROOT / "constraints.txt").read_text().split()) == set()
     assert not image.user.startswith("0:")
 
 
