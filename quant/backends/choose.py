@@ -77,8 +77,9 @@ def choose(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
             backend = open_backend("triton", options.cache_dir)
             check(backend, scheme)
             return backend, f"the one for the {torch.cuda.get_device_name()}"
-        except BackendError as error:
-            obstacle = f"its check failed ({error})"
+        except Exception as error:  # Drivers and compilers fail in many ways.
+            cause = str(error).strip().partition("\n")[0]
+            obstacle = f"the triton back end failed its check ({type(error).__name__}: {cause})"
     log.warning("The model runs on the CPU and not on the GPU, as %s", obstacle)
     backend, reason = _fastest_on_cpu(options, scheme)
     return backend, f"{reason}; not on the GPU, as {obstacle}"

@@ -43,6 +43,14 @@ def test_an_older_card_or_rocm_falls_back_with_a_message(pretend_gpu, caplog, de
         choose.choose(LoadOptions(backend="triton"), "w8")
 
 
+def test_a_gpu_on_which_triton_fails_falls_back_too(pretend_gpu):
+    pytest.importorskip("triton")
+    pretend_gpu("A100", (8, 0))
+    backend, reason = choose.choose(LoadOptions(), "w8")
+    assert backend.name == "native"
+    assert "the triton back end failed its check (ModuleNotFoundError" in reason
+
+
 def test_the_device_and_the_back_end_must_agree(pretend_gpu):
     pretend_gpu("A100", (8, 0))
     assert choose.choose(LoadOptions(device="cpu"), "w8")[0].name == "native"

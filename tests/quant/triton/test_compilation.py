@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import torch
 from quant import events
 from quant.backends.base import KernelCompile
 from quant.backends.reference import ReferenceBackend
-from quant.compile.cuda_graphs import CudaGraphs
+from quant.compile.cuda_graphs import CudaGraphs, _Capture
 from quant.compile.graphs import Compilation
 from quant.sealed import SealedFolder
 
@@ -89,3 +90,19 @@ def test_a_kernel_compiled_for_a_request_is_a_recompile(tmp_path):
     CudaGraphs([torch.nn.ReLU()], compilation, SealedFolder(tmp_path), 1)(torch.ones(3))
     cause = "no binary of _prepare, _many_rows was loaded"
     assert seen[-1] == events.Recompiled("triton", 1.5, cause, "float32[3]")
+
+
+def test_a_replay_leaves_earlier_inputs_and_outputs_alone(tmp_path):
+    class Replayed(CudaGraphs):
+        def _capture(self, inputs):
+            """Like a CUDA graph, it reads and writes the same tensors each time."""
+            output = self.eager(*inputs)
+            graph = SimpleNamespace(replay=lambda: output.copy_(self.eager(*inputs)))
+            return _Capture(graph, inputs, output)
+
+    seen, given = [], [torch.full((2,), value) for value in (1.0, 2.0, 3.0)]
+    compilation = Compilation(ReferenceBackend(), seen.append, "compile")
+    graphs = Replayed([torch.nn.Identity()], compilation, SealedFolder(tmp_path), 1)
+    answers = [graphs(x) for x in given]
+    assert [x[0] for x in answers] == [x[0] for x in given] == [1, 2, 3]
+    assert [type(event) for event in seen] == [events.GuardsTimed]
