@@ -86,7 +86,8 @@ class Call:
     def reserve(self, *, requests: int = 0, size: int = 0) -> None:
         """Takes more of the model's queue, or raises ResourceExhausted."""
         # A request for more texts than the queue holds takes all of it, and so can run alone.
-        requests = min(requests, self._admission.max_requests - self._requests)
+        # The limit falls when a replica is lost, perhaps below what this call holds already.
+        requests = min(requests, max(self._admission.max_requests - self._requests, 0))
         self._admission.take(requests, size)
         self._requests += requests
         self._bytes += size

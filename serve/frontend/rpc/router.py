@@ -42,7 +42,7 @@ class Servicer:
 
 
 class Router(grpc.GenericRpcHandler):
-    """Looks at a call's key before its message is read, so strangers cost no memory."""
+    """Looks at a call's key before its message is read, so a refusal costs no memory."""
 
     def __init__(self, service: Service, keys: Keys) -> None:
         self.servicers: list[Servicer] = []

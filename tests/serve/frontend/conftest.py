@@ -46,9 +46,10 @@ class Guarded:
             certificate_chain=self.tls.cert,
         )
 
-    def channel(self):
+    def channel(self, options=()):
         files = (Path(file).read_bytes() for file in (self.tls.ca, self.tls.key, self.tls.cert))
-        return grpc.secure_channel(self.server.address, grpc.ssl_channel_credentials(*files))
+        credentials = grpc.ssl_channel_credentials(*files)
+        return grpc.secure_channel(self.server.address, credentials, options)
 
     def context(self, with_certificate=True):
         context = ssl.create_default_context(cafile=self.tls.ca)

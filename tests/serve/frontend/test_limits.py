@@ -8,8 +8,14 @@ from http.client import HTTPSConnection
 import numpy as np
 import psutil
 import pytest
+from prometheus_client import CollectorRegistry
 
 from serve.errors import DeadlineExceeded, InvalidArgument, ResourceExhausted
+from serve.frontend.admission import Admission
+from serve.frontend.call import Call
+from serve.metrics.requests import RequestMetrics
+from serve.stubs import warmserve_pb2 as pb
+from serve.stubs.warmserve_pb2_grpc import InferenceStub
 from tests.serve.frontend.helpers import ADMIN_KEY, KEY, TIMEOUT, tensor
 from tests.servers import wait_for
 
@@ -60,6 +66,42 @@ def test_a_full_queue_refuses_at_once_and_starves_no_other_model(guarded):
 def test_more_choices_than_the_queue_holds_run_when_it_is_empty(guarded):
     status, reply = guarded.http("/v1/completions", {"prompt": "Hello", "n": 5, "max_tokens": 1})
     assert (status, len(json.loads(reply)["choices"])) == (200, 5)
+
+
+def test_a_limit_that_falls_takes_nothing_from_an_admitted_request():
+    series = RequestMetrics(CollectorRegistry()).of("llama")
+    admission = Admission("llama", 100, series)
+    large, small = (Call(id, None, None, admission, series) for id in ("large", "small"))
+    admission.max_requests = 5
+    large.reserve(requests=4)
+    small.reserve(requests=1)
+    admission.max_requests = 3
+    large.reserve(size=10)
+    assert admission.requests == 5
+
+
+def test_slow_readers_stall_nobody_and_their_updates_are_merged(guarded):
+    prompt = list(range(60))
+    sampling = {"max_tokens": 100, "ignore_eos": True, "prompt_logprobs": 20}
+    request = pb.GenerateRequest(prompt_tokens=prompt, sampling=sampling)
+    # The first reply alone is over this window, so the server's very first write waits.
+    narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+
+    def computed():
+        return guarded.metrics().total("batch_size_sum", model="llama")
+
+    before = computed()
+    with guarded.channel(narrow) as channel, guarded.client() as client:
+        generate = InferenceStub(channel).Generate
+        # As many as the replica runs at once.
+        unread = [generate(request, TIMEOUT, tuple(WITH_KEY.items())) for _ in range(2)]
+        wait_for(lambda: computed() - before >= 200, "the replica to finish the unread streams")
+        wanted = client.generate(prompt, **sampling).tokens
+        wait_until_admitted(guarded, 2)
+        for replies in map(list, unread):
+            assert [token for reply in replies for token in reply.tokens] == wanted
+            assert len(replies) <= 2
+    wait_until_admitted(guarded, 0)
 
 
 def test_bytes_are_bounded(guarded):
