@@ -7,6 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, PlainValidator
 
+from loadtest.loops import TIMED_OUT
 from loadtest.results import Series
 from loadtest.summary import Summary
 from loadtest.units import format_number, format_seconds, parse_seconds
@@ -68,11 +69,18 @@ class Thresholds(BaseModel):
             ("p95", self.max_p95, summary.latency, "p95"),
             ("p99", self.max_p99, summary.latency, "p99"),
         ]
-        if text:
-            checks += [
-                ("p99 to first token", self.max_first_token, summary.time_to_first_token, "p99"),
-                ("p99 between tokens", self.max_between_tokens, summary.time_between_tokens, "p99"),
-            ]
+        token_checks = [
+            ("p99 to first token", self.max_first_token, summary.time_to_first_token, "p99"),
+            ("p99 between tokens", self.max_between_tokens, summary.time_between_tokens, "p99"),
+        ]
+        # A request that timed out leaves no token times, so a stalled server would pass.
+        timed_out = summary.errors.get(TIMED_OUT, 0)
+        if text and timed_out * 100 > summary.requests:
+            for name, limit, *_ in token_checks:
+                if limit is not None:
+                    yield f"{name} is not known, as {timed_out} of {summary.requests} timed out"
+        elif text:
+            checks += token_checks
         for name, limit, percentiles, which in checks:
             if limit is None:
                 continue
