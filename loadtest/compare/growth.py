@@ -3,7 +3,6 @@
 import itertools
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -120,12 +119,10 @@ def real_size(board: Scoreboard, shape: str, scheme: str, text: str) -> None:
         folder = in_new_process(
             random_models.write_decoder, Path(scratch, "model"), shape, tokenizer
         )
-        start = partial(
-            isolated, Engine, folder, Path(scratch, "cache"), scheme=scheme, max_context=2048
-        )
+        cache = Path(scratch, "cache")
         for label in ("cold", "again"):
             began = time.perf_counter()
-            with start() as engine:
+            with isolated(Engine, folder, cache, scheme=scheme, max_context=2048) as engine:
                 board.note(f"{shape} {scheme}, start-up", "s", {label: time.perf_counter() - began})
                 board.note(f"{shape} {scheme}, memory, {label}", "MB", engine.megabytes())
                 if label == "again":

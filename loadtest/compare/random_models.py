@@ -47,7 +47,7 @@ def write_decoder(folder: Path, shape: str, tokenizer_from: Path) -> Path:
     ]
 
     folder.mkdir()
-    places = {}
+    places: dict[str, str] = {}
     for index, shard in enumerate(shards):
         tensors, file = (
             {f"{name}.weight": value for name, value in shard.items()},

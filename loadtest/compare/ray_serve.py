@@ -1,6 +1,7 @@
 """A tiny model behind Ray Serve's gRPC proxy, with `serve.batch`. It speaks our Open Inference
 Protocol messages, so that one client drives both servers."""
 
+import logging
 import os
 import socket
 from typing import Any
@@ -28,7 +29,7 @@ class RayServe:
         import ray
         from ray import serve
 
-        ray.init("local", include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+        ray.init("local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         self._port = _free_port()
         quiet = {"enable_access_log": False, "log_level": "WARNING"}
         servicer = "serve.stubs.open_inference_pb2_grpc.add_GRPCInferenceServiceServicer_to_server"

@@ -69,7 +69,7 @@ def compare(board: Scoreboard, model: str, llama: LlamaCpp, gguf: Path, text: Pa
         def first_token(prompt: list[int]) -> float:
             return served.first_token_seconds(int8.address, prompt)
 
-        races = {
+        races: dict[str, dict[str, Measure]] = {
             "One stream": {
                 **peer("Q8_0", llama.rate, 0, NEW_TOKENS),
                 FLOAT: partial(original.rate, 1, SHORT_PROMPT, NEW_TOKENS // 8),

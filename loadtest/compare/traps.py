@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from quant.runners.module import ModuleRunner
 from torch import Tensor, nn
 
 import quant
@@ -17,6 +16,7 @@ from loadtest.compare.vision_models import float_model
 from quant.compile import torch_private
 from quant.events import Event, GuardsTimed
 from quant.options import LoadOptions
+from quant.runners.module import ModuleRunner
 from quant.runners.vision import VisionRunner
 from quant.runtime import Runtime
 from quant.source import Source
@@ -121,7 +121,7 @@ def new_shape(board: Scoreboard) -> None:
 
         return measure
 
-    contenders = {
+    contenders: dict[str, Callable[[Tensor], object]] = {
         "torchao, torch.compile(dynamic=False)": torch.compile(_torchao(layers()), dynamic=False),
         "oneDNN, eager and unwarmed": quant.quantize(layers(), backend="onednn"),
         "warmserve, padded to a bucket": lambda x: ours(

@@ -1,6 +1,7 @@
 """A vision model in process: on our engine, on transformers, and on ONNX Runtime."""
 
 import logging
+import warnings
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,7 @@ def export_int8(folder: Path, example: Array, out: Path) -> dict[str, Path]:
     from onnxruntime.transformers.optimizer import optimize_model
 
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     model = float_model(folder, attn_implementation="eager")
     exported, fused = out / "float.onnx", out / "float-fused.onnx"
     torch.onnx.export(

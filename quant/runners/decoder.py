@@ -98,7 +98,7 @@ class DecoderRunner:
     @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Adds the chunks to the cache. Returns the hidden states that need logits, in order."""
-        count, wanted = 0, []
+        count, wanted = 0, list[int]()
         for sequence, (tokens, start, block_table, num_logits) in enumerate(chunks):
             end = count + len(tokens)
             if len(tokens) == 1:

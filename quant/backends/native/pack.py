@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
 def features_of(packed: Tensor) -> tuple[int, int]:
     """A packed layer's (in_features, out_features)."""
-    _, in_features, out_features, *_ = _HEADER.unpack_from(packed.numpy())
+    _, in_features, out_features, *_ = _HEADER.unpack_from(packed.numpy().data)
     return in_features, out_features
 
 

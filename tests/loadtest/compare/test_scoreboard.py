@@ -1,0 +1,71 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from loadtest.cli import app
+from loadtest.compare import scoreboard
+from loadtest.compare.isolation import in_new_process, isolated
+from loadtest.compare.llama_cpp import LlamaCpp
+from loadtest.compare.scoreboard import Scoreboard, fastest
+from loadtest.compare.vision import mean_kl
+from loadtest.errors import LoadTestError
+from quant import system
+
+
+def test_contenders_take_turns_and_ratios_pair_their_rounds(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(scoreboard, "_SETTLE_SECONDS", 0)
+    order = []
+
+    def contender(name, values):
+        values = iter(values)
+        return lambda: order.append(name) or next(values)
+
+    board = Scoreboard(rounds=2)
+    for unit in ("ms", "tokens/s"):
+        board.race(
+            "[work]",
+            unit,
+            {"peer": contender("p", [999, 10, 40]), "we": contender("w", [999, 5, 10])},
+        )
+    board.report(tmp_path / "out.json")
+
+    assert "".join(order[:6]) == "wppwwp"
+    figures = json.loads((tmp_path / "out.json").read_text())["figures"]
+    assert [figure["ratios"] for figure in figures] == [[], [2, 4], [], [0.5, 0.25]]
+    assert "3.00× (2.00–4.00)" in capsys.readouterr().out
+
+
+def test_a_peer_runs_with_its_best_settings():
+    variants = {"small": lambda: 1.0, "large": lambda: 2.0}
+    assert [*fastest(variants, rate=True), *fastest(variants, rate=False)] == ["large", "small"]
+
+
+def test_contenders_live_in_processes_of_their_own():
+    assert in_new_process(os.getppid) == os.getpid()
+    with isolated(list, [3, 1]) as remote:
+        remote.sort()
+        assert remote.pop() == 3
+
+
+def test_kl_is_that_of_the_softmaxes():
+    truth, other = np.log([[0.5, 0.5]]), np.log([[0.25, 0.75]]) + 7
+    assert mean_kl(truth, other) == pytest.approx(0.5 * np.log(4 / 3))
+
+
+def test_a_llama_cpp_without_vector_code_is_refused(tmp_path, monkeypatch):
+    program = tmp_path / "llama-batched-bench"
+    program.write_text("#!/bin/sh\necho 'CPU : SSE3 = 1 | AVX = 1' >&2\n")
+    program.chmod(0o755)
+    monkeypatch.setattr(system, "cpu_features", lambda: frozenset({"avx2"}))
+    with pytest.raises(LoadTestError, match=r"without AVX2.*GGML_NATIVE"):
+        LlamaCpp(tmp_path).check_build(tmp_path / "model.gguf")
+    with pytest.raises(LoadTestError, match=r"Cannot run .*llama-bench"):
+        LlamaCpp(tmp_path).rate(tmp_path / "model.gguf", 1, 0, False)
+
+
+def test_a_model_that_is_no_classifier_is_refused(tiny_llama):
+    result = CliRunner().invoke(app, ["compare", "vision", str(tiny_llama)])
+    assert "is no image classifier" in str(result.exception)
