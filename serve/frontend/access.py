@@ -26,7 +26,8 @@ class Keys:
         )
         self._on_loopback = on_loopback
         # A secret that failed to mount must not leave the server open.
-        if b"" in (*self._api_keys, self._admin_key):
+        names_none = "api_keys" in settings.model_fields_set and not self._api_keys
+        if names_none or b"" in (*self._api_keys, self._admin_key):
             raise FailedPrecondition("api_keys or admin_key has an empty key. Set it or remove it.")
         if self._admin_key in self._api_keys:
             raise FailedPrecondition("admin_key is also one of api_keys. Give it its own value.")

@@ -157,6 +157,8 @@ def test_unsafe_settings_stop_the_start(tmp_path):
         ({"tls_cert": junk, "tls_key": junk}, "Give PEM files"),
         ({"tls_client_ca": junk}, "both tls_cert and tls_key"),
         ({"admin_key": " "}, "empty key"),
+        ({"api_keys": ""}, "empty key"),
+        ({"api_keys": " ,\n"}, "empty key"),
         ({"admin_key": "k", "api_keys": ["k"]}, "its own value"),
     ]:
         with pytest.raises(FailedPrecondition, match=message):
