@@ -12,6 +12,7 @@ import re
 import socket
 import ssl
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -172,6 +173,7 @@ class Pod(Namespace):
     def wait_until_ready(self):
         for kind in ("startup", "readiness", "liveness"):
             self.wait_for_probe(kind)
+        self.ready_at = time.time()
 
     def delete(self):
         """Returns the exit status. Raises if the grace period does not suffice."""

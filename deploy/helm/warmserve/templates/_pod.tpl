@@ -155,6 +155,10 @@ securityContext:
 {{- define "warmserve.rayFlags" -}}
 - --node-ip-address=$(POD_IP)
 - --node-manager-port=6380
+{{- /* Left to its agents, these are awaited only briefly, and a starved raylet then aborts. */}}
+- --dashboard-agent-grpc-port=6381
+- --runtime-env-agent-port=6382
+- --metrics-export-port=6383
 - --object-store-memory=100000000
 - --include-log-monitor=false
 - --disable-usage-stats

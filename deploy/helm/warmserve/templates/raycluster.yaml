@@ -68,6 +68,8 @@ spec:
   workerGroupSpecs:
     - groupName: workers
       replicas: {{ $worker.replicas }}
+      minReplicas: {{ $worker.replicas }}
+      maxReplicas: {{ $worker.replicas }}
       rayStartParams: {}
       template:
         {{- include "warmserve.rayPod" (dict "root" . "component" "worker" "values" $worker "models" true) | nindent 8 }}
