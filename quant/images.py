@@ -51,7 +51,7 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
         "image_std": (0.26862954, 0.26130258, 0.27577711),
     },
 }
-_USUAL_PROCESSOR = {"vit": "ViT", "deit": "DeiT", "dinov2": "Bit", "dinov2_with_registers": "Bit"}
+_USUAL_PROCESSOR = {"vit": "ViT", "deit": "DeiT", "dinov2": "Bit"}
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

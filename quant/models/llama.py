@@ -22,10 +22,8 @@ def read_config(source: Source) -> DecoderConfig:
     head_dim = reader.size("head_dim", 128 if reader.model_type == "qwen3" else width // heads)
     if head_dim % 2:
         reader.refuse("head_dim", "Rotary embeddings need heads of an even size.")
-    eps, max_positions = (
-        reader.number("rms_norm_eps", 1e-6),
-        reader.size("max_position_embeddings", 2048),
-    )
+    eps = reader.number("rms_norm_eps", 1e-6)
+    rope, max_positions = read_rope(reader, head_dim)
     return DecoderConfig(
         vocab_size=reader.size("vocab_size"),
         max_positions=max_positions,
@@ -38,7 +36,7 @@ def read_config(source: Source) -> DecoderConfig:
             AttentionShape(heads, kv_heads, head_dim, window, head_dim**-0.5, eps)
             for window in _windows(source, reader)
         ),
-        rope=read_rope(reader, head_dim, max_positions),
+        rope=rope,
         tied=bool(reader.get("tie_word_embeddings", False)),
         end_tokens=read_end_tokens(source),
     )
@@ -50,10 +48,8 @@ def _windows(source: Source, reader: ConfigReader) -> list[int]:
     if not slides or source.config.get("sliding_window", 4096) is None:
         return [0] * layers
     window = reader.size("sliding_window", 4096)
-    if reader.model_type == "mistral":
-        return [window] * layers
     windows = {"full_attention": 0, "sliding_attention": window}
-    first = reader.get("max_window_layers", 28)
+    first = 0 if reader.model_type == "mistral" else reader.get("max_window_layers", 28)
     kinds = reader.get("layer_types", [list(windows)[i >= first] for i in range(layers)])
     if len(kinds) != layers or not set(kinds) <= windows.keys():
         reader.refuse("layer_types", f"Each layer must be {' or '.join(windows)}.")

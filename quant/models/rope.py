@@ -21,7 +21,9 @@ class Rope:
         return torch.stack([angles.cos(), angles.sin()], 1) * self.amplitude
 
 
-def read_rope(reader: ConfigReader, head_dim: int, max_positions: int) -> Rope:
+def read_rope(reader: ConfigReader, head_dim: int) -> tuple[Rope, int]:
+    """The embedding, and how many positions it reaches."""
+    max_positions = reader.size("max_position_embeddings", 2048)
     key = "rope_scaling" if reader.get("rope_scaling", None) else "rope_parameters"
     given: dict[str, Any] = reader.get(key, {})
     reader.require("partial_rotary_factor", 1.0)
@@ -46,11 +48,14 @@ def read_rope(reader: ConfigReader, head_dim: int, max_positions: int) -> Rope:
             case "yarn":
                 given.setdefault("factor", max_positions / trained)
                 stretched, amplitude = _yarn(given, head_dim, theta, trained)
+                # Users add YaRN to a config, and leave max_position_embeddings as it was.
+                max_positions = max(max_positions, round(trained * given["factor"]))
             case _:
                 reader.refuse(key, "Use a model with linear, dynamic, llama3 or yarn scaling.")
         factor = given["factor"] if stretched.any() else 1
-        return Rope(tuple(torch.lerp(plain, plain / factor, stretched).tolist()), amplitude)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        frequencies = torch.lerp(plain, plain / factor, stretched)
+        return Rope(tuple(frequencies.tolist()), amplitude), max_positions
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
         reader.refuse(key, f"Correct it ({type(error).__name__}: {error}).")
 
 

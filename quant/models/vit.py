@@ -44,14 +44,15 @@ def shared_config(source: Source, patch: int) -> dict[str, Any]:
     if patch > min(preprocessing.height, preprocessing.width):
         reader.refuse("patch_size", "It must fit in the size of preprocessor_config.json.")
     classifies = any("Classification" in name for name in reader.get("architectures", [""]))
-    names = reader.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"}) if classifies else {}
+    names: dict[str, str] = reader.get("id2label", {})
+    classes = (len(names) or reader.size("num_labels", 2)) if classifies else 0
     return {
         "preprocessing": preprocessing,
         "patch": patch,
         "width": width,
         "heads": reader.divisor("num_attention_heads", width, 12),
         "num_layers": reader.size("num_hidden_layers", 12),
-        "labels": tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(len(names))),
+        "labels": tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(classes)),
     }
 
 

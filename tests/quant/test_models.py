@@ -1,10 +1,14 @@
 """In float, each family gives the answers of transformers' own model."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from quant.errors import ModelError
+from quant.models.decoder_config import DecoderConfig
 from quant.options import LoadOptions
 from quant.runners.decoder import BLOCK_SIZE, Chunk, DecoderRunner
 from quant.runners.vision import VisionRunner
@@ -80,6 +84,11 @@ DECODERS = {
     ),
     "yarn rope": rope("yarn", factor=4.0, original_max_position_embeddings=128),
     "mistral": {"family": "mistral", "sliding_window": 11},
+    "mistral with full layers between": {
+        "family": "mistral",
+        "sliding_window": 11,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
     "qwen2": {
         "family": "qwen2",
         "use_sliding_window": True,
@@ -119,6 +128,26 @@ def test_decoder_matches_transformers(case, tmp_path):
             start += len(part)
         # What differs is the rounding of keys and values to 16 bits.
         torch.testing.assert_close(torch.cat(logits), expected, atol=0.025, rtol=0)
+
+
+def edited(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return Source.open(folder)
+
+
+def test_yarn_added_to_a_config_lengthens_its_context(tmp_path):
+    tiny.decoder(tmp_path, "qwen2")
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    assert DecoderConfig.read(edited(tmp_path, rope_scaling=yarn)).max_positions == 2048
+    yarn["original_max_position_embeddings"] = 0
+    with pytest.raises(ModelError, match="rope_scaling"):
+        DecoderConfig.read(edited(tmp_path, rope_scaling=yarn))
+
+
+def test_classes_without_names_are_counted_by_num_labels(tmp_path):
+    source = edited(tiny.vision(tmp_path), id2label=None, label2id=None, num_labels=10)
+    assert VisionRunner(source, runtime(), [1]).labels == tuple(f"LABEL_{i}" for i in range(10))
 
 
 @pytest.mark.real
