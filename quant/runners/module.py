@@ -13,7 +13,11 @@ from quant.runtime import Runtime
 
 
 class ModuleRunner:
-    """It takes `module` over, and changes it in place."""
+    """It takes `module` over, and changes it in place.
+
+    Attributes and buffers that `forward` assigns are put back after each call. Graphs do not guard
+    them, so one bucket's graph would otherwise misread a table that another has resized.
+    """
 
     def __init__(self, module: nn.Module, runtime: Runtime, buckets: Sequence[int]) -> None:
         convert(module, runtime.scheme, runtime.options.skip, runtime.backend)
@@ -26,9 +30,16 @@ class ModuleRunner:
         shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
         cache = runtime.cache_for([type(module).__qualname__, shapes])
         self._graphs = runtime.compile([module], cache, len(buckets))
+        held = [each for part in module.modules() for each in (vars(part), part._buffers)]
+        self._as_loaded = [(each, dict(each)) for each in held]
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        output = self._graphs(*[tensor.to(self._device).contiguous() for tensor in inputs])
+        try:
+            output = self._graphs(*[tensor.to(self._device).contiguous() for tensor in inputs])
+        finally:
+            for now, before in self._as_loaded:
+                now.clear()
+                now.update(before)
         return tuple(tensor.cpu() for tensor in flatten_output(output))
 
 
