@@ -60,16 +60,18 @@ def content_digests(files: Iterable[Path], cache_dir: Path) -> list[str]:
         status = file.stat()
         seen_as = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         note = cache_dir / "digests" / _digest([str(file), seen_as])
-        digest = note.read_bytes().hex() if note.exists() else ""
-        if len(digest) != 64:
+        # A note holds a digest and its checksum, or a damaged one would condemn a sound file.
+        noted = note.read_bytes() if note.exists() else b""
+        digest = noted[:32]
+        if noted[32:] != hashlib.sha256(digest).digest():
             with file.open("rb") as content:
-                digest = hashlib.file_digest(content, "sha256").hexdigest()
+                digest = hashlib.file_digest(content, "sha256").digest()
             try:
                 note.parent.mkdir(parents=True, exist_ok=True)
-                note.write_bytes(bytes.fromhex(digest))
+                note.write_bytes(digest + hashlib.sha256(digest).digest())
             except OSError as error:
                 raise unwritable(cache_dir, error) from error
-        digests.append(digest)
+        digests.append(digest.hex())
     return digests
 
 
@@ -109,5 +111,7 @@ def _explain_misfits(folder: Path, stamp: dict[str, str]) -> None:
                 differences.append(f"another {key} (only there: {only[0]}; only here: {only[1]})")
         reasons.append(differences)
     if reasons:
-        closest = " and ".join(min(reasons, key=len))
-        log.warning("This model's cache was made for %s, so it is built anew", closest)
+        closest = min(reasons, key=len)
+        log.warning(
+            "This model's cache was made for %s, so it is built anew", " and ".join(closest)
+        )

@@ -90,7 +90,8 @@ class ConfigReader:
 
     def require_task(self, *suffixes: str) -> None:
         """Refuses a checkpoint whose head is for another task."""
-        if not all(str(name).endswith(suffixes) for name in self.get("architectures", [])):
+        architectures: list[object] = self.get("architectures", [])
+        if not all(str(name).endswith(suffixes) for name in architectures):
             self.refuse(
                 "architectures", f"Use a model whose class ends in {' or '.join(suffixes)}."
             )

@@ -75,6 +75,14 @@ def test_damage_is_rebuilt(tiny_vit, own_cache, damage):
     assert path.read_bytes() == whole
 
 
+def test_a_damaged_note_of_a_digest_is_not_believed(tiny_vit, tmp_path):
+    files = [tiny_vit / "config.json"]
+    expected = cache.content_digests(files, tmp_path)
+    [note] = tmp_path.glob("digests/*")
+    note.write_bytes(bytes(note.stat().st_size))
+    assert cache.content_digests(files, tmp_path) == expected
+
+
 def test_replicas_that_start_together_agree(tiny_vit, own_cache):
     with ThreadPoolExecutor(3) as pool:
         answers = list(pool.map(lambda _: answer(tiny_vit, own_cache), range(3)))
