@@ -25,8 +25,9 @@ __all__ = ["AsyncClient", "Client", "Tls"]
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 
 File = str | os.PathLike[str]
+Content = bytes | bytearray | memoryview
 # An image file's bytes or its path, or several of them.
-Images = bytes | File | Iterable[bytes | File]
+Images = Content | File | Iterable[Content | File]
 # A text to continue, chat messages such as {"role": "user", "content": "Hi"}, or token ids.
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 
@@ -152,7 +153,7 @@ class Client(_Base):
     def status(self) -> pb.StatusResponse:
         return self._call(self._admin.Status, pb.StatusRequest())
 
-    def load(self, name: str, source: str = "", **options: Any) -> None:
+    def load(self, name: str, source: File = "", **options: Any) -> None:
         """Returns once the model serves. `options` are its settings, such as `scheme="w4a8"`."""
         self._call(self._admin.Load, _load_request(name, source, options))
 
@@ -225,7 +226,7 @@ class AsyncClient(_Base):
     async def status(self) -> pb.StatusResponse:
         return await self._call(self._admin.Status, pb.StatusRequest())
 
-    async def load(self, name: str, source: str = "", **options: Any) -> None:
+    async def load(self, name: str, source: File = "", **options: Any) -> None:
         await self._call(self._admin.Load, _load_request(name, source, options))
 
     async def unload(self, name: str) -> None:
@@ -247,19 +248,20 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials:
     )
 
 
-def _listed(images: Images) -> list[bytes | File]:
-    return [images] if isinstance(images, bytes | str | os.PathLike) else list(images)
+def _listed(images: Images) -> list[Content | File]:
+    return [images] if isinstance(images, Content | str | os.PathLike) else list(images)
 
 
 def _read(images: Images) -> list[bytes]:
     return [
-        each if isinstance(each, bytes) else Path(each).read_bytes() for each in _listed(images)
+        bytes(each) if isinstance(each, Content) else Path(each).read_bytes()
+        for each in _listed(images)
     ]
 
 
 async def _read_async(images: Images) -> list[bytes]:
     listed = _listed(images)
-    if all(isinstance(each, bytes) for each in listed):
+    if all(isinstance(each, Content) for each in listed):
         return _read(listed)
     return await asyncio.to_thread(_read, listed)
 
@@ -290,8 +292,8 @@ def _generate_request(
         raise errors.InvalidArgument(f"The request cannot be built: {error}") from None
 
 
-def _load_request(name: str, source: str, options: Mapping[str, Any]) -> pb.LoadRequest:
-    return pb.LoadRequest(name=name, source=source, options=json.dumps(options))
+def _load_request(name: str, source: File, options: Mapping[str, Any]) -> pb.LoadRequest:
+    return pb.LoadRequest(name=name, source=os.fspath(source), options=json.dumps(options))
 
 
 def _merged(replies: Sequence[pb.GenerateResponse]) -> pb.GenerateResponse:

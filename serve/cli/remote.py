@@ -13,7 +13,7 @@ import typer
 from serve.cli import output
 from serve.cli.flags import Command, setting_flags, with_parameters
 from serve.client import DEFAULT_ADDRESS, Client, Tls
-from serve.errors import InvalidArgument, NotFound
+from serve.errors import InvalidArgument, NotFound, ResourceExhausted
 from serve.frontend.validation import json_object
 from serve.settings import ModelOptions
 
@@ -98,7 +98,7 @@ def embed(
 
 
 def _each(files: list[Path], ask: Callable[[Path], Reply]) -> Iterator[tuple[Path, Reply]]:
-    """Replies in order. A bad file is reported and left out, and any other error ends it all."""
+    """Replies in order. A bad or refused file is reported and left out. Other errors end it."""
     pool = ThreadPoolExecutor(_FILES_AT_ONCE)
     try:
         for file, pending in [(file, pool.submit(ask, file)) for file in files]:
@@ -106,6 +106,8 @@ def _each(files: list[Path], ask: Callable[[Path], Reply]) -> Iterator[tuple[Pat
                 yield file, pending.result()
             except OSError as error:
                 output.complain(f"{file}: {error.strerror}")
+            except ResourceExhausted as error:
+                output.complain(f"{file}: {error}")
             except InvalidArgument as error:
                 field, _, problem = str(error).partition(": ")
                 if field != "images[0]":
@@ -144,7 +146,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Stream the answer to a prompt: as a chat if the model has a template, else a continuation."""
-    text = sys.stdin.read() if prompt == "-" else prompt
+    text = _read_input() if prompt == "-" else prompt
     if not text:
         raise InvalidArgument("The prompt is empty")
     if raw and system:
@@ -168,6 +170,13 @@ def generate(
         output.show_json(output.plain(client.generate(request, **options)))
     else:
         output.show_stream(client.stream(request, **options))
+
+
+def _read_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"The input is not UTF-8 at byte {error.start}") from None
 
 
 def _can_chat(client: Client, model: str) -> bool:

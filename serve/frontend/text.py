@@ -1,7 +1,6 @@
 """The frontend's half of generation: a prompt into tokens, and tokens into text."""
 
 import time
-import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -94,9 +93,8 @@ class Generation:
         self._stops = StopScanner(parameters.stop)
         if parameters.prompt_logprobs is not None:  # They weigh far more than the request did.
             call.reserve(size=len(prompt) * (parameters.prompt_logprobs + 1) * _LOGPROB_BYTES)
-        # Clients choose request ids, and two may choose the same.
         self._request = TextRequest(
-            uuid.uuid4().hex, prompt, parameters.resolve(len(prompt), text_card(call))
+            call.id, prompt, parameters.resolve(len(prompt), text_card(call))
         )
 
     async def deltas(self) -> AsyncGenerator[Delta]:

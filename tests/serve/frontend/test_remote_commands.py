@@ -9,6 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from serve.cli import app, output
+from serve.errors import InvalidArgument
 from tests.serve.frontend.helpers import ADMIN_KEY, CHAT, picture
 
 
@@ -37,6 +38,16 @@ def test_classify_goes_on_past_bad_files(run, client, file):
     assert result.exit_code == 1
 
 
+def test_a_file_over_the_message_limit_is_named(guarded, file):
+    file.write_bytes(bytes(2 << 20))
+    tls = guarded.tls
+    flags = ["--ca", tls.ca, "--client-cert", tls.cert, "--client-key", tls.key]
+    env = {"WARMSERVE_SERVER": guarded.server.address, "WARMSERVE_KEY": ADMIN_KEY}
+    result = CliRunner().invoke(app, ["embed", str(file), *flags], env=env, catch_exceptions=False)
+    assert result.stderr.startswith(f"{file}: ")
+    assert result.exit_code == 1
+
+
 def test_json_has_the_numbers_of_the_api(run, client, file):
     (classified,) = json.loads(run("classify", file, "--json").stdout)["results"]
     wanted = client.classify(file).results[0].predictions
@@ -55,6 +66,11 @@ def test_generate_chats_unless_raw(run, client):
     reply = json.loads(run("generate", "-", "--raw", "--json", *flags, input="Hello").stdout)
     wanted = client.generate("Hello", **options)
     assert (reply["text"], reply["usage"]) == (wanted.text, output.plain(wanted.usage))
+
+
+def test_input_that_is_not_utf8_is_named(run):
+    with pytest.raises(InvalidArgument, match="not UTF-8 at byte 3"):
+        run("generate", "-", input="café au lait".encode("latin-1"))
 
 
 def test_status(run):

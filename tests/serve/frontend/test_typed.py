@@ -48,6 +48,13 @@ def test_embeddings_can_be_normalized(client):
     np.testing.assert_allclose(unit, plain / np.linalg.norm(plain), atol=1e-6)
 
 
+def test_pictures_can_be_any_buffer(client):
+    data = picture()
+    (wanted,) = client.embed(data).embeddings
+    assert client.embed(bytearray(data)).embeddings == [wanted]
+    assert client.embed([memoryview(data)]).embeddings == [wanted]
+
+
 def test_a_bad_picture_fails_alone_in_a_crowd(client):
     files = [picture(n) if n % 4 else picture(n)[:60] for n in range(24)]
     alone = {file: client.classify(file).results for file in files if len(file) > 60}
