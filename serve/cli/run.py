@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +17,7 @@ from serve import logs
 from serve.cli.flags import setting_flags
 from serve.cluster.node import LocalNode, client_environment, local_environment
 from serve.config import PREFIX, SETTINGS, Config, read_config
-from serve.errors import InvalidArgument
+from serve.errors import InvalidArgument, ServeError
 from serve.progress import WarmupProgress
 from serve.settings import ModelSettings
 
@@ -47,8 +49,10 @@ def run(
     if not config.models and (warm_only or not (settings.ray_address or config_file)):
         raise InvalidArgument("name a model, as in: warmserve run google/vit-base-patch16-224")
     if warm_only:
-        for model in config.models:
-            _warm(model, config)
+        first, *others = config.models
+        for model in others:
+            _warm_apart(model, config)
+        _warm(first, config)
         return
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server has its own handler.
@@ -66,6 +70,16 @@ def _serve(config: Config, ray_address: Callable[[], str]) -> None:
     from serve.app import serve
 
     serve(config, ray_address)
+
+
+def _warm_apart(model: ModelSettings, config: Config) -> None:
+    """Inductor builds no kernel that its process has loaded, even for another model's cache."""
+    logging_as = (config.server.log_format, config.server.log_level)
+    with ProcessPoolExecutor(1, get_context("spawn"), logs.configure, logging_as) as pool:
+        try:
+            pool.submit(_warm, model, config).result()
+        except BrokenExecutor as error:
+            raise ServeError(f"the process that warmed {model.name} died; check memory") from error
 
 
 def _warm(model: ModelSettings, config: Config) -> None:

@@ -39,6 +39,7 @@ _COMPILERS = (
     "torch._inductor.compile_fx",
     "torch._inductor.codecache",
     "triton.compiler.compiler",
+    "quant.sealed",  # Waiting for another replica's compile.
 )
 
 
