@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from quant import system
-from quant.sealed import SealedFolder, unwritable
+from quant.sealed import SealedFolder, write
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +35,13 @@ class ModelCache:
             self.graphs.verify()
             if not (folder / "stamp.json").exists():
                 _explain_misfits(folder.parent, stamp)
-                (folder / "stamp.json").write_text(json.dumps(stamp))
+                write(folder / "stamp.json", json.dumps(stamp).encode())
 
     def mapped(self, name: str, make: Callable[[], Tensor]) -> Tensor:
         """The bytes stored as `name`, made first if need be. Hold the lock of `layers`."""
         path = self.layers.path / name
         if not path.exists():
-            content = make().numpy().data
-            try:
-                path.write_bytes(content)
-            except OSError as error:
-                raise unwritable(path, error) from error
+            write(path, make().numpy().data)
         with path.open("rb") as file:
             # Copy-on-write, because torch has no read-only tensors. Nothing writes to it.
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -66,11 +62,7 @@ def content_digests(files: Iterable[Path], cache_dir: Path) -> list[str]:
         if noted[32:] != hashlib.sha256(digest).digest():
             with file.open("rb") as content:
                 digest = hashlib.file_digest(content, "sha256").digest()
-            try:
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.write_bytes(digest + hashlib.sha256(digest).digest())
-            except OSError as error:
-                raise unwritable(cache_dir, error) from error
+            write(note, digest + hashlib.sha256(digest).digest())
         digests.append(digest.hex())
     return digests
 

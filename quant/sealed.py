@@ -32,7 +32,7 @@ class SealedFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except OSError as error:
-            raise unwritable(self.path, error) from error
+            raise _unwritable(self.path, error) from error
         try:
             yield
         finally:
@@ -58,7 +58,7 @@ class SealedFolder:
         now = {name: kept.get(name) or _checksum(self.path / name) for name in self._files()}
         if now != before:
             draft = self._manifest.with_suffix(".draft")
-            draft.write_text(json.dumps(now))
+            write(draft, json.dumps(now).encode())
             draft.replace(self._manifest)
 
     def _files(self) -> set[str]:
@@ -72,7 +72,15 @@ class SealedFolder:
             return {}
 
 
-def unwritable(path: Path, error: OSError) -> QuantError:
+def write(path: Path, content: bytes | memoryview) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise _unwritable(path.parent, error) from error
+
+
+def _unwritable(path: Path, error: OSError) -> QuantError:
     return QuantError(
         f"The cache at {path} cannot be written ({error.strerror}). "
         "Point --cache-dir at a writable folder with room."

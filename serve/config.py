@@ -85,8 +85,10 @@ def _read_environment(environment: Mapping[str, str]) -> Layer:
     for key in SETTINGS:
         variable = PREFIX + key.upper()
         value = environment.get(variable, "")
+        # An empty key is a secret that failed to arrive. It must be refused, not taken for none.
+        given = value or (key in _SECRETS and variable in environment)
         # Kubernetes sets WARMSERVE_PORT=tcp://... beside a Service that is named warmserve.
-        if value and not (key.endswith("port") and value.startswith("tcp://")):
+        if given and not (key.endswith("port") and value.startswith("tcp://")):
             layer[key] = Given(value, variable)
     return layer
 

@@ -1,6 +1,8 @@
 """The disk cache: what it reuses, what it shares, and what it rebuilds."""
 
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -10,6 +12,7 @@ import torch
 from quant import cache
 from quant.backends.native.backend import NativeBackend
 from quant.errors import QuantError
+from quant.loading import load
 from quant.options import LoadOptions
 from quant.runners.vision import VisionRunner
 from quant.runtime import Runtime
@@ -118,3 +121,22 @@ def test_an_unwritable_cache_gets_one_line(tiny_vit, own_cache):
         QuantError, match=r"^The cache at .* cannot be written .*--cache-dir[^\n]*$"
     ):
         start(tiny_vit, own_cache)
+
+
+def test_a_restart_generates_no_code_and_damaged_code_is_rebuilt(tiny_vit):
+    def restart():
+        command = [sys.executable, "-m", "serve", "run", tiny_vit, "--warm-only", "--max-batch=1"]
+        # Settings that no other test serves, so that this entry is ours to damage.
+        subprocess.run([*command, "--backend=native", "--scheme=w8", "--skip=patches"], check=True)
+        files = (path for path in graphs.rglob("*") if path.suffix in (".cpp", ".so"))
+        return {path: path.stat().st_mtime_ns for path in files}
+
+    runtime = Runtime(LoadOptions("w8", "native", skip=("patches",)))
+    with load(Source.open(tiny_vit), runtime) as (_, entry):
+        graphs = entry.graphs.path
+    generated = restart()
+    assert restart() == generated
+    library = next(path for path in generated if path.suffix == ".so")
+    library.write_bytes(library.read_bytes()[:1000])
+    assert restart().keys() == generated.keys()
+    assert library.stat().st_size > 1000

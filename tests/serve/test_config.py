@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from serve.config import SETTINGS, read_config, runtime_model
-from serve.errors import InvalidArgument
+from serve.errors import FailedPrecondition, InvalidArgument
+from serve.frontend.access import Keys
 from serve.settings import ModelOptions, ModelSettings
 
 SAMPLE = """\
@@ -177,3 +178,10 @@ def test_the_manual_lists_every_setting_with_its_default():
     assert literal.keys() >= {
         k for k, f in fields.items() if isinstance(f.default, str | int | float)
     }
+
+
+@pytest.mark.parametrize("variable", ["WARMSERVE_API_KEYS", "WARMSERVE_ADMIN_KEY"])
+def test_an_empty_key_variable_does_not_open_the_server(variable, monkeypatch):
+    monkeypatch.setenv(variable, "")
+    with pytest.raises(FailedPrecondition, match="empty key"):
+        Keys(read_config(["model"], {}, None).server, on_loopback=True)

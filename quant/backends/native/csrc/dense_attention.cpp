@@ -7,6 +7,7 @@
 namespace warmserve {
 
 void attend(const DenseAttention& op, int threads) {
+  if (op.images == 0) return;
   const int depth = round_up(op.head_dim, kBlockSize);
   const int64_t width = op.heads * op.head_dim, block_size = 2 * kBlockSize * depth;
   const float scale = 1 / std::sqrt(float(op.head_dim));
