@@ -39,10 +39,9 @@ def checkpoint_recipe(source: Source, scheme: Scheme, cache_dir: Path) -> Recipe
                 "quantize anew."
             )
     recipe = _StoredRecipe(source.folder)
-    for name, digest in manifest.shards.items():
-        shard = source.folder / name
+    for shard in source.weight_files():
         try:
-            if content_digests([shard], cache_dir) != [digest]:
+            if content_digests([shard], cache_dir) != [manifest.shards[shard.name]]:
                 raise damaged(shard, f"its SHA-256 is not the one in {NAME}")
             with safe_open(shard, "pt") as file:
                 for part, description in json.loads(file.metadata()["parts"]).items():
