@@ -42,7 +42,7 @@ class Image:
             options += ["--setenv", name, value]
         uid, gid = (user or self.user).split(":")
         become = [f"--reuid={uid}", f"--regid={gid}", "--clear-groups", "--no-new-privs"]
-        become += ["--pdeathsig=KILL"] + (["--inh-caps=-all"] if uid != "0" else [])
+        become += ["--inh-caps=-all"] if uid != "0" else []
         return list(
             map(str, ["bwrap", *options, "--cap-add", "ALL", "setpriv", *become, *arguments])
         )

@@ -131,6 +131,7 @@ class Pod(Namespace):
         for container in self.spec.get("initContainers", ()):
             run(*self.prefix, *self._command(container, mounts))
         self._sandbox = self.start(self._command(self.container, mounts), self._log)
+        self.callback(self._kill)
 
     @property
     def process(self):
@@ -185,6 +186,13 @@ class Pod(Namespace):
 
     def secret(self, reference):
         return self._secret_data(reference["name"])[reference["key"]].decode()
+
+    def _kill(self):
+        """The end of process 1 ends all the others. The end of bwrap does not reach them."""
+        if self._sandbox.poll() is None:
+            with suppress(psutil.NoSuchProcess, IndexError):
+                self.process.kill()
+                self._sandbox.wait()
 
     def _secret_data(self, name):
         if name in self._node.secrets:
