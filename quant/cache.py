@@ -9,9 +9,8 @@ models/<weights and settings>/<machine and code>/
 import hashlib
 import json
 import logging
-import mmap
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ import torch
 from torch import Tensor
 
 from quant import system
-from quant.sealed import SealedFolder, write
+from quant.sealed import SealedFolder, mapped, write, write_for_mapping
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +36,29 @@ class ModelCache:
                 _explain_misfits(folder.parent, stamp)
                 write(folder / "stamp.json", json.dumps(stamp).encode())
 
-    def mapped(self, name: str, make: Callable[[], Tensor]) -> Tensor:
-        """The bytes stored as `name`, made first if need be. Hold the lock of `layers`."""
-        path = self.layers.path / name
-        if not path.exists():
-            write(path, make().numpy().data)
-        with path.open("rb") as file:
-            # Copy-on-write, because torch has no read-only tensors. Nothing writes to it.
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(mapping, dtype=torch.uint8)
+    def packed_layers(self, make: Callable[[], Iterable[tuple[str, Tensor]]]) -> dict[str, Tensor]:
+        """Each layer's bytes, mapped from the cache. `make` gives them if they are not there.
+
+        They share one file, so that huge pages can map even small layers. That is worth a quarter
+        of the speed of decoding.
+        """
+        data, index = self.layers.path / "data", self.layers.path / "sizes.json"
+        with self.layers.locked():
+            self.layers.verify()
+            if not index.exists():
+                sizes = {}
+
+                def pieces() -> Iterator[memoryview]:
+                    for name, packed in make():
+                        sizes[name] = len(packed)
+                        yield packed.numpy().data
+
+                write_for_mapping(data, pieces())
+                write(index, json.dumps(sizes).encode())
+                self.layers.seal()
+            sizes = json.loads(index.read_bytes())
+            whole = torch.frombuffer(mapped(data), dtype=torch.uint8)
+        return dict(zip(sizes, whole.split(list(sizes.values())), strict=True))
 
 
 def content_digests(files: Iterable[Path], cache_dir: Path) -> list[str]:

@@ -1,7 +1,7 @@
 """From a model's files to layers on a back end, one layer at a time."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
@@ -66,23 +66,22 @@ def model_recipe(source: Source, runtime: Runtime) -> Recipe:
 
 
 class LoadedParts:
-    """The `Parts` of a recipe. With a cache, `native` maps its layers from there."""
+    """The `Parts` of a recipe. Layers that are `ready` are not made again."""
 
-    def __init__(self, recipe: Recipe, backend: Backend, cache: ModelCache | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, backend: Backend, ready: Mapping[str, Linear] | None = None
+    ) -> None:
         self.backend = backend
         self.weight_bytes = 0  # Of the parts that were asked for so far.
-        self._recipe, self._cache = recipe, cache
+        self._recipe, self._ready = recipe, ready or {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._recipe
 
     def linear(self, name: str) -> Linear:
-        backend = self.backend
-        if self._cache and isinstance(backend, NativeBackend):
-            packed = self._cache.mapped(name, lambda: backend.pack(self._layer(name)))
-            linear = backend.from_packed(packed)
-        else:
-            linear = backend.linear(self._layer(name))
+        linear = (
+            self._ready[name] if name in self._ready else self.backend.linear(self._layer(name))
+        )
         self.weight_bytes += linear.weight_bytes
         return linear
 
@@ -106,11 +105,19 @@ def load(source: Source, runtime: Runtime) -> Iterator[tuple[LoadedParts, ModelC
     recipe = model_recipe(source, runtime)
     digests = content_digests(source.weight_files(), runtime.options.cache_dir)
     cache = runtime.cache_for([source.config, digests])
-    with cache.layers.locked(), torch.no_grad():
-        cache.layers.verify()
-        yield LoadedParts(recipe, runtime.backend, cache), cache
-        cache.layers.seal()
+    backend, ready = runtime.backend, None
+    with torch.no_grad():
+        if isinstance(backend, NativeBackend):
+            packed = cache.packed_layers(partial(_packed, recipe, backend))
+            ready = {name: backend.from_packed(layer) for name, layer in packed.items()}
+        yield LoadedParts(recipe, backend, ready), cache
     release_freed_memory()
+
+
+def _packed(recipe: Recipe, backend: NativeBackend) -> Iterator[tuple[str, Tensor]]:
+    for name, make in recipe.items():
+        if isinstance(part := make(), Layer):
+            yield name, backend.pack(part)
 
 
 def release_freed_memory() -> None:

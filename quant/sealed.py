@@ -2,10 +2,12 @@
 
 import json
 import logging
+import mmap
+import os
 import shutil
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -80,6 +82,28 @@ def write(path: Path, content: bytes | memoryview) -> None:
         raise _unwritable(path.parent, error) from error
 
 
+def write_for_mapping(path: Path, pieces: Iterable[memoryview]) -> None:
+    """Leaves none of the file in the page cache, so that `mapped` reads it into huge pages."""
+    try:
+        with path.open("wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    except OSError as error:
+        raise _unwritable(path.parent, error) from error
+
+
+def mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        # Copy-on-write, because torch has no read-only tensors. Nothing writes to it.
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
 def _unwritable(path: Path, error: OSError) -> QuantError:
     return QuantError(
         f"The cache at {path} cannot be written ({error.strerror}). "
@@ -88,8 +112,7 @@ def _unwritable(path: Path, error: OSError) -> QuantError:
 
 
 def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            checksum = zlib.crc32(piece, checksum)
-    return checksum
+    if not path.stat().st_size:
+        return 0
+    with mapped(path) as content:
+        return zlib.crc32(content)

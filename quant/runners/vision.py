@@ -19,16 +19,12 @@ class VisionRunner:
         self.labels, self.width = config.labels, config.width
         self.preprocessing = config.preprocessing
         with load(source, runtime) as (parts, cache):
-            # The unit is one block: an image's work dwarfs the cost of entering a graph.
-            chain: list[nn.Module] = [
-                Stem(config, parts),
-                *(Block(config, parts, i, config.tokens) for i in range(config.num_layers - 1)),
-                Tail(config, parts, pooling),
-            ]
+            blocks = [Block(config, parts, i, config.tokens) for i in range(config.num_layers - 1)]
+            model = nn.Sequential(Stem(config, parts), *blocks, Tail(config, parts, pooling))
         self.weight_bytes = parts.weight_bytes
         # A CUDA graph copies its inputs to the GPU itself.
         self._device = "cpu" if runtime.backend.captures else runtime.device
-        self._graphs = runtime.compile(chain, cache, len(buckets))
+        self._graphs = runtime.compile([model], cache, len(buckets))
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """float32 [N, 3, height, width] -> logits [N, classes], embedding [N, width]"""

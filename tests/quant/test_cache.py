@@ -40,7 +40,7 @@ def answer(folder, cache_dir, scheme="w8a8"):
 
 
 def layers(cache_dir):
-    return {path: path.stat().st_mtime_ns for path in cache_dir.glob("models/*/*/layers/*")}
+    return {path: path.stat().st_mtime_ns for path in cache_dir.glob("models/*/*/layers/data")}
 
 
 def test_a_restart_maps_the_same_files_wherever_the_model_was_copied(tiny_vit, own_cache, tmp_path):
@@ -49,7 +49,7 @@ def test_a_restart_maps_the_same_files_wherever_the_model_was_copied(tiny_vit, o
     assert torch.equal(runner(PIXELS)[0], expected)
     assert layers(own_cache) == written
     mapped = {m.path: m.anonymous for m in psutil.Process().memory_maps()}
-    assert [mapped[str(path)] for path in written] == [0] * 14  # No page is a private copy.
+    assert [mapped[str(path)] for path in written] == [0]  # No page is a private copy.
 
 
 def test_other_weights_or_another_scheme_get_their_own_entry(own_cache, tmp_path):
@@ -71,7 +71,7 @@ def test_other_weights_or_another_scheme_get_their_own_entry(own_cache, tmp_path
 )
 def test_damage_is_rebuilt(tiny_vit, own_cache, damage):
     expected = answer(tiny_vit, own_cache)
-    [path] = own_cache.glob("models/*/*/layers/blocks.0.up")
+    [path] = own_cache.glob("models/*/*/layers/data")
     whole = path.read_bytes()
     damage(path)
     assert torch.equal(answer(tiny_vit, own_cache), expected)
@@ -102,7 +102,7 @@ def test_a_cache_from_another_cpu_is_logged_with_the_reason(
     assert not caplog.text
     start(tiny_vit, own_cache)
     assert "another CPU (only there: sve9; only here: nothing)" in caplog.text
-    assert len(layers(own_cache)) == 2 * 14
+    assert len(layers(own_cache)) == 2
 
 
 def test_what_an_interrupted_writer_left_is_dropped(tmp_path):

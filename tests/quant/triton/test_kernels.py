@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+import triton
 
 from quant.backends.base import BLOCK_SIZE, AttentionShape, Step
 from quant.backends.check import check
@@ -81,11 +82,16 @@ def test_every_tile_sums_exactly(backend, scheme, rows, columns, monkeypatch):
     if scheme == "w4a8":
         x = torch.cat([x[:, 0::2], x[:, 1::2]], 1)
     weight = product.Weight(linear.values, linear.grids, None, None, "none", False)
-    for tile in product.product_tiles(rows, True, scheme == "w4a8"):
+    tiles = product.product_tiles(rows, True, scheme == "w4a8")
+    for tile in tiles:
         monkeypatch.setattr(product, "product_tiles", lambda *_, tile=tile: [tile])
         out = torch.full((rows, columns), torch.nan, device=backend.device)
-        product.multiply(x.to(backend.device), None, weight, None, out)
-        assert torch.equal(out.cpu(), expected), tile
+        try:
+            product.multiply(x.to(backend.device), None, weight, None, out)
+        except triton.OutOfResources:  # Tuning passes over it. Only the first must fit.
+            assert tile != tiles[0]
+        else:
+            assert torch.equal(out.cpu(), expected), tile
 
 
 def test_a_prologue_may_take_several_rows_and_turns(backend, monkeypatch):

@@ -6,20 +6,16 @@
 namespace warmserve {
 
 // x * sigmoid(of)
-inline Floats times_sigmoid(Floats x, Floats of) { return x / (1.0f + exp(-of)); }
+inline Floats times_sigmoid(Floats x, Floats of) {
+  constexpr float kSaturated = 100;
+  return x / (1.0f + exp2(min(splat(kSaturated), max(splat(-kSaturated), of * -kLog2E))));
+}
 
-// The normal distribution's tail is from Abramowitz and Stegun, 26.2.17: within 1e-7.
+// Within 1e-6. The polynomial is a minimax fit to log2 of the normal distribution's tail.
 inline Floats gelu(Floats x) {
-  constexpr float kDensityAtZero = 0.3989422804f;
-  const Floats magnitude = abs(x);
-  const Floats t = 1.0f / fma(magnitude, splat(0.2316419f), splat(1));
-  Floats series = splat(kDensityAtZero * 1.330274429f);
-  series = fma(series, t, splat(kDensityAtZero * -1.821255978f));
-  series = fma(series, t, splat(kDensityAtZero * 1.781477937f));
-  series = fma(series, t, splat(kDensityAtZero * -0.356563782f));
-  series = fma(series, t, splat(kDensityAtZero * 0.319381530f));
-  // Held above the denormals, which cost some CPUs a hundred cycles each.
-  const Floats tail = series * t * exp(max(splat(-60), x * x * -0.5f));
+  const Floats magnitude = min(abs(x), splat(6));
+  const Floats tail = exp2(polynomial(magnitude, {-0.00048754484f, 0.00719377653f, -0.0521300999f,
+                                                  -0.459621816f, -1.15098148f, -1.00000519f}));
   return fma(-magnitude, tail, max(Floats{}, x));
 }
 

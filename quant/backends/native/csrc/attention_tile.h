@@ -30,13 +30,6 @@ struct Blocks {
     return keys(token - slot) + (kBlockSize + slot) * depth;
   }
 
-  // `key` and `value` are `depth` long.
-  void put(int token, const T* key, const T* value) const {
-    T* column = keys(token);
-    for (int d = 0; d < depth; ++d) column[d * kBlockSize] = key[d];
-    std::copy_n(value, depth, values(token));
-  }
-
   T* base;
   const int32_t* table;  // Null if the blocks lie in order.
   int64_t stride;
@@ -50,7 +43,7 @@ struct Query {
 
 // Up to kTileRows queries that share a key head, in order of position.
 struct QueryTile {
-  const float* scaled;  // [count][depth]
+  const float* scaled;  // [count][depth], times the scale and kLog2E
   Query queries[kTileRows];
   int count;
   int head_dim;
@@ -90,8 +83,8 @@ template <int kRows, int kVectors, typename T>
 // Turns scores into weights that are zero outside [begin, end), and returns 1 / their sum.
 inline float soften(float* scores, int length, int begin, int end) {
   constexpr float kHidden = -std::numeric_limits<float>::infinity();
-  // Weights below e^-60 change nothing, and their products would be slow denormals.
-  constexpr float kFloor = -60;
+  // Weights below 2^-80 change nothing, and their products would be slow denormals.
+  constexpr float kFloor = -80;
   std::fill(scores, scores + begin, kHidden);
   std::fill(scores + end, scores + length, kHidden);
   Floats peaks = splat(kHidden), sum = {};
@@ -99,7 +92,7 @@ inline float soften(float* scores, int length, int begin, int end) {
   const float peak = max_of(peaks);
   for (int at = 0; at < length; at += kLanes) {
     const Floats below = load(scores + at) - peak;
-    const Floats weight = below < kFloor ? Floats{} : exp(below);
+    const Floats weight = below < kFloor ? Floats{} : exp2(below);
     store(scores + at, weight);
     sum += weight;
   }

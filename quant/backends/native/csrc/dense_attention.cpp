@@ -5,12 +5,36 @@
 #include "pool.h"
 
 namespace warmserve {
+namespace {
+
+// Copies one head's keys and values into blocks. A token's value lies `width` after its key.
+void lay_out(const float* keys, int64_t width, int tokens, int head_dim,
+             const Blocks<float>& blocks) {
+  for (int first = 0; first < tokens; first += kLanes) {
+    for (int d = 0; d < blocks.depth; d += kLanes) {
+      Floats square[kLanes];
+      float* values = blocks.values(first) + d;
+      UNROLL for (int i = 0; i < kLanes; ++i) {
+        const float* key = keys + std::min(first + i, tokens - 1) * 3 * width + d;
+        prefetch(key + kLanes * 3 * width);
+        prefetch(key + kLanes * 3 * width + width);
+        square[i] = load(key, head_dim - d);
+        store(values + i * blocks.depth, load(key + width, head_dim - d));
+      }
+      transpose(square);
+      float* columns = blocks.keys(first) + d * kBlockSize;
+      UNROLL for (int i = 0; i < kLanes; ++i) store(columns + i * kBlockSize, square[i]);
+    }
+  }
+}
+
+}  // namespace
 
 void attend(const DenseAttention& op, int threads) {
   if (op.images == 0) return;
   const int depth = round_up(op.head_dim, kBlockSize);
   const int64_t width = op.heads * op.head_dim, block_size = 2 * kBlockSize * depth;
-  const float scale = 1 / std::sqrt(float(op.head_dim));
+  const float scale = kLog2E / std::sqrt(float(op.head_dim));
   const int heads = op.images * op.heads, tiles = ceil_div(op.queries, kTileRows);
   // Each part of a head lays out its keys again, so heads are split only to occupy every thread.
   const int parts = std::min<int>(tiles, ceil_div(threads, heads));
@@ -24,24 +48,17 @@ void attend(const DenseAttention& op, int threads) {
     float* memory = block_scratch.reserve<float>(ceil_div(op.tokens, kBlockSize) * block_size);
     float* rows = row_scratch.reserve<float>(kTileRows * depth);
     const Blocks<float> blocks = {memory, nullptr, block_size, depth};
-    // Part 0, 1 or 2 of a token (query, key or value), scaled and padded to `depth`.
-    const auto copy = [&](int token, int which, float factor, float* to) {
-      const float* from = qkv + (token * 3 + which) * width;
-      for (int d = 0; d < depth; d += kLanes) {
-        prefetch(from + d + kTileRows * 3 * width);
-        store(to + d, load(from + d, op.head_dim - d) * factor);
-      }
-    };
-    for (int token = 0; token < op.tokens; ++token) {
-      copy(token, 1, 1, rows);
-      copy(token, 2, 1, rows + depth);
-      blocks.put(token, rows, rows + depth);
-    }
+    lay_out(qkv + width, width, op.tokens, op.head_dim, blocks);
     for (int index = tiles * part / parts; index < tiles * (part + 1) / parts; ++index) {
       const int first = index * kTileRows;
       QueryTile tile = {rows, {}, std::min(kTileRows, op.queries - first), op.head_dim, false};
       for (int r = 0; r < tile.count; ++r) {
-        copy(first + r, 0, scale, rows + r * depth);
+        const float* query = qkv + (first + r) * 3 * width;
+        for (int d = 0; d < depth; d += kLanes) {
+          prefetch(query + d + kTileRows * 3 * width);
+          prefetch(out + d + (first + r) * width);
+          store(rows + r * depth + d, load(query + d, op.head_dim - d) * scale);
+        }
         tile.queries[r] = {0, op.tokens, out + (first + r) * width};
       }
       attend_tile(tile, blocks);

@@ -50,6 +50,8 @@ class Product {
     thread_local Scratch scratch;
     const int width = layer_.in_features, depth = layout_.depth;
     const float* x = x_ + int64_t(row) * width;
+    // The next row may lie in another core's cache.
+    for (int i = 0; i < width; i += kCacheLine / sizeof(float)) prefetch(x + width + i);
     float* work = floats_ ? floats_ + int64_t(row) * depth : scratch.reserve<float>(depth);
     if (layer_.norm != Norm::kNone) {
       normalize_row(layer_.norm, x, layout_.norm_weight, layout_.norm_bias, layer_.eps, width,

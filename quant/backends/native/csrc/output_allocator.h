@@ -1,10 +1,14 @@
 #pragma once
 
 #include <c10/core/Allocator.h>
+#include <sys/mman.h>
 
+#include <cstdlib>
 #include <mutex>
 #include <new>
 #include <vector>
+
+#include "kernels.h"
 
 namespace warmserve {
 
@@ -19,7 +23,7 @@ class OutputAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     Header* buffer = reuse(bytes);
-    if (!buffer) buffer = new (::operator new(sizeof(Header) + bytes, kAlignment)) Header{bytes};
+    if (!buffer) buffer = create(bytes);
     const auto release = [](void* header) { instance().keep(static_cast<Header*>(header)); };
     return {buffer + 1, buffer, release, c10::Device(c10::kCPU)};
   }
@@ -32,10 +36,22 @@ class OutputAllocator final : public c10::Allocator {
   struct alignas(64) Header {
     size_t bytes;
   };
-  static constexpr std::align_val_t kAlignment{alignof(Header)};
+  static constexpr size_t kHugePage = size_t(2) << 20;
   // Enough for the buffers of one forward pass. Those of other buckets age out.
   static constexpr size_t kMostBuffers = 12;
   static constexpr size_t kMostBytes = size_t(256) << 20;
+
+  // Each row of a tile lies on another small page, which would take a look-up of its own.
+  static Header* create(size_t bytes) {
+    const size_t alignment = bytes >= kHugePage / 4 ? kHugePage : alignof(Header);
+    const size_t size = round_up(sizeof(Header) + bytes, alignment);
+    void* memory = std::aligned_alloc(alignment, size);
+    if (!memory) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    if (alignment == kHugePage) madvise(memory, size, MADV_HUGEPAGE);
+#endif
+    return new (memory) Header{bytes};
+  }
 
   Header* reuse(size_t bytes) {
     std::lock_guard lock(mutex_);
@@ -50,7 +66,7 @@ class OutputAllocator final : public c10::Allocator {
     idle_.push_back(buffer);
     idle_bytes_ += buffer->bytes;
     while (idle_.size() > kMostBuffers || idle_bytes_ > kMostBytes) {
-      ::operator delete(remove(0), kAlignment);
+      std::free(remove(0));
     }
   }
 

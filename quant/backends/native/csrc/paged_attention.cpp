@@ -94,7 +94,9 @@ class Step {
       for (int d = 0; d < 2 * depth_; d += kLanes) {
         store(halves + d, min(splat(kLargestHalf), max(splat(-kLargestHalf), load(pair + d))));
       }
-      blocks(task).put(op_.positions[token], halves, halves + depth_);
+      uint16_t* keys = blocks(task).keys(op_.positions[token]);
+      for (int d = 0; d < depth_; ++d) keys[d * kBlockSize] = halves[d];
+      std::copy_n(halves + depth_, depth_, blocks(task).values(op_.positions[token]));
     }
   }
 
@@ -108,7 +110,8 @@ class Step {
       float* query = scaled + r * depth_;
       read_head(token, head, query);
       place(token, 0, query);
-      for (int d = 0; d < depth_; d += kLanes) store(query + d, load(query + d) * op_.scale);
+      for (int d = 0; d < depth_; d += kLanes)
+        store(query + d, load(query + d) * (op_.scale * kLog2E));
       const int end = op_.positions[token] + 1;
       tile.queries[r] = {op_.window ? std::max(0, end - op_.window) : 0, end,
                          op_.out + (int64_t(token) * op_.heads + head) * op_.head_dim};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "kernels.h"
@@ -12,7 +13,7 @@ namespace warmserve {
 constexpr int kRunVectors = kRotation / kLanes;
 
 template <int kStride = 1>
-Floats mix_lanes(Floats v) {
+[[gnu::always_inline]] inline Floats mix_lanes(Floats v) {
   if constexpr (kStride == kLanes) {
     return v;
   } else {
@@ -22,9 +23,10 @@ Floats mix_lanes(Floats v) {
 }
 
 // The fast Walsh-Hadamard transform of one run, unscaled.
-inline void mix(Floats (&run)[kRunVectors]) {
+[[gnu::always_inline]] inline void mix(Floats (&run)[kRunVectors]) {
   UNROLL for (Floats& v : run) v = mix_lanes(v);
-  UNROLL for (int stride = 1; stride < kRunVectors; stride *= 2) {
+  UNROLL for (int stage = 0; stage < std::countr_zero(unsigned{kRunVectors}); ++stage) {
+    const int stride = 1 << stage;
     UNROLL for (int i = 0; i < kRunVectors; ++i) {
       if (i & stride) continue;
       const Floats a = run[i], b = run[i + stride];

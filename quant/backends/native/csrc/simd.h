@@ -37,7 +37,7 @@ inline Floats splat(float x) { return x - Floats{}; }
 
 inline Ints lane_numbers() {
   Ints numbers = {};
-  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
   return numbers;
 }
 
@@ -98,24 +98,42 @@ inline float max_of(Floats v) {
   return reduce(v, [](Floats a, Floats b) { return max(a, b); });
 }
 
+// Lane j of vector i changes places with lane i of vector j.
+template <int kStride = 1>
+[[gnu::always_inline]] inline void transpose(Floats (&v)[kLanes]) {
+  if constexpr (kStride < kLanes) {
+    const Ints upper = (lane_numbers() & kStride) != 0;
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (i & kStride) continue;
+      const Floats a = v[i], b = v[i + kStride];
+      v[i] = upper ? swap_lanes<kStride>(b) : a;
+      v[i + kStride] = upper ? b : swap_lanes<kStride>(a);
+    }
+    transpose<2 * kStride>(v);
+  }
+}
+
+// Coefficients from the highest power down.
+template <int kCount>
+[[gnu::always_inline]] inline Floats polynomial(Floats x, const float (&coefficients)[kCount]) {
+  Floats sum = splat(coefficients[0]);
+  UNROLL for (int i = 1; i < kCount; ++i) sum = fma(sum, x, splat(coefficients[i]));
+  return sum;
+}
+
 // Adding this to a small float leaves the nearest integer in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 
-// e^x, to 2e-7 of its value. It flattens out beyond +-87, and NaN stays NaN.
-inline Floats exp(Floats x) {
-  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  x = min(splat(87.0f), max(splat(-87.0f), x));
-  const Floats shifted = fma(x, splat(kLog2E), splat(kRounder));
-  const Floats n = shifted - kRounder;
-  const Floats r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
-  Floats series = splat(1.0f / 720);
-  series = fma(series, r, splat(1.0f / 120));
-  series = fma(series, r, splat(1.0f / 24));
-  series = fma(series, r, splat(1.0f / 6));
-  series = fma(series, r, splat(0.5f));
-  series = fma(series, r, splat(1.0f));
-  series = fma(series, r, splat(1.0f));
-  return series * Floats((Ints(shifted) + 127) << 23);
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x to 2e-7 of its value, for x within +-126. NaN stays NaN.
+inline Floats exp2(Floats x) {
+  constexpr float kBiasedRounder = kRounder + 127;  // The low bits become a float's exponent.
+  const Floats shifted = x + kBiasedRounder;
+  const Floats fraction = x - (shifted - kBiasedRounder);
+  return polynomial(fraction, {0.00133908634f, 0.00967603192f, 0.0555035711f, 0.240221075f,
+                               0.693147188f, 1.0f}) *
+         Floats(Ints(shifted) << 23);
 }
 
 // Calls `body` with `count`, from 1 to kMost, as a compile-time constant.
