@@ -31,7 +31,7 @@ def surprises(server, model):
 def onednn(tiny_vit, tiny_llama, tmp_path_factory):
     config = tmp_path_factory.mktemp("onednn") / "config.yaml"
     config.write_text(
-        f"max_batch: 4\nmax_step_tokens: 32\nmodels:\n  vit: {tiny_vit}\n  llama: {tiny_llama}\n"
+        f"max_batch: 4\nmax_step_tokens: 8\nmodels:\n  vit: {tiny_vit}\n  llama: {tiny_llama}\n"
         f"  cold: {{source: {tiny_vit}, warm: 1}}"
     )
     with start_server("--config", config, "--backend=onednn", ready=False) as server:
@@ -76,12 +76,13 @@ def test_an_unwarmed_batch_is_seen_once_and_explained(onednn):
 @pytest.mark.parametrize("fixture", ["server", "onednn"])
 def test_nothing_compiles_or_misses_through_a_thousand_mixed_requests(request, fixture):
     server, image = request.getfixturevalue(fixture), picture()
+    longest = 450 if fixture == "server" else 40  # Past each server's largest bucket.
 
     def send(seed):
         draw = random.Random(seed)
         if seed % 2:
             return client.classify([image] * draw.randint(1, 11), model="vit")
-        prompt = [draw.randrange(256) for _ in range(int(2 ** draw.uniform(0, 8.8)))]
+        prompt = [draw.randrange(256) for _ in range(int(longest ** draw.random()))]
         sampling = {"max_tokens": draw.randint(1, 6), "temperature": draw.choice([0, 0.8])}
         return client.generate(prompt, model="llama", **sampling)
 

@@ -29,7 +29,8 @@ struct Argument {
   operator T*() const {
     if (std::string_view(text) == "-") return nullptr;
     const int file = open(text, O_RDWR);
-    void* bytes = mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    void* bytes =
+        mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (bytes == MAP_FAILED) {
       std::perror(text);
       std::exit(1);
