@@ -35,6 +35,9 @@ class Int4Codes:
     steps: Tensor  # uint8 [rows, depth / 32]
     lows: Tensor  # int8 [rows, depth / 32]
 
+    def take(self, rows: Tensor) -> "Int4Codes":
+        return Int4Codes(self.nibbles[rows], self.steps[rows], self.lows[rows])
+
     def widen(self) -> Tensor:
         """The int8 [rows, depth] that these stand for."""
         nibbles = torch.stack([self.nibbles & 15, self.nibbles >> 4], -1)

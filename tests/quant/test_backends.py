@@ -17,9 +17,10 @@ from quant.backends.native.backend import NativeBackend
 from quant.backends.onednn import OnednnBackend, operands_for
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend, ReferenceLinear
 from quant.errors import BackendError
-from quant.layers import Layer, Norm
+from quant.layers import Layer, Norm, QuantizedWeight
 from quant.models.rope import Rope
 from quant.options import LoadOptions
+from quant.rotation import mix
 from quant.schemes import quantize_layer
 
 SCHEMES = ["none", "w8", "w8a8", "w4a8"]
@@ -92,6 +93,26 @@ def test_a_row_is_bit_identical_in_any_company(native, layer):
         torch.set_num_threads(threads)
         parts = torch.cat([linear(part) for part in x.split(size)])
         torch.testing.assert_close(parts, whole, atol=0, rtol=0, equal_nan=True)
+
+
+@settings(max_examples=150)
+@given(
+    depth=st.sampled_from([64, 192, 768]),
+    place=st.integers(0, 1000),
+    activation=st.sampled_from([-63, -32, 31, 32, 63]),
+    weight=st.sampled_from([-127, -65, -64, 32, 33, 63, 64, 127]),
+)
+def test_sums_at_the_edge_of_16_bits_are_exact(native, depth, place, activation, weight):
+    """One row and one column agree on a lane of short_sums.h, whose sum is then near 2^15."""
+    lane = torch.zeros(8, depth // 16, 2, dtype=torch.bool)
+    lane[:, place % (depth // 16)] = True
+    lane = lane.flatten()
+    x, codes = torch.zeros(20, depth), torch.zeros(40, depth, dtype=torch.int8)
+    x[:, (~lane).nonzero()[0]] = native.activation_limit  # So that the scale is 1.
+    x[place % 20, lane], codes[place % 40, lane] = activation, weight
+    quantized = QuantizedWeight(codes, torch.ones(40), torch.ones(depth), depth)
+    y = native.linear(Layer(quantized, scheme="w8a8"))(mix(x))
+    torch.testing.assert_close(y, x @ codes.float().T, atol=0.5, rtol=0)
 
 
 @pytest.mark.parametrize("scheme", ["none", "w8", "w8a8"])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant.layers import INT4_GROUP, Int4Codes, Layer
+from quant.layers import Int4Codes, Layer
 from quant.rotation import RUN, padded
 
 # In the order of the enums of csrc/kernels.h.
@@ -22,6 +22,7 @@ class Target(NamedTuple):
     panel_width: int
     activation_limit: int
     activation_offset: int
+    stripes: int
 
 
 def features_of(packed: Tensor) -> tuple[int, int]:
@@ -73,6 +74,7 @@ def _columns(layer: Layer, width: int) -> Tensor:
 def _panels(layer: Layer, columns: Tensor, target: Target) -> Tensor:
     weight = layer.weight
     bias = torch.zeros(columns.shape) if layer.bias is None else layer.bias[columns].float()
+    lanes = torch.zeros(columns.shape)
     if isinstance(weight, Tensor):
         scale, sums = torch.ones(columns.shape), torch.zeros(columns.shape, dtype=torch.int32)
         padding = padded(layer.in_features) - layer.in_features
@@ -80,24 +82,31 @@ def _panels(layer: Layer, columns: Tensor, target: Target) -> Tensor:
     else:
         scale = weight.scale[columns]
         if isinstance(weight.codes, Int4Codes):
-            body, sums = _int4_body(weight.codes, columns)
+            int4 = weight.codes.take(columns.flatten())
+            codes, body = int4.widen().unflatten(0, columns.shape), _int4_body(int4, columns.shape)
         else:
             codes = weight.codes[columns]
-            body, sums = codes.view(torch.int32).transpose(1, 2), codes.sum(-1, dtype=torch.int32)
-    parts = (scale, bias, sums * target.activation_offset, body)
+            body = codes.view(torch.int32).transpose(1, 2)
+        sums = codes.sum(-1, dtype=torch.int32)
+        if target.stripes:
+            lanes = _longest_lanes(codes, target.stripes)
+    parts = (scale, bias, sums * target.activation_offset, lanes, body)
     return torch.cat([_bytes(part) for part in parts], 1)
 
 
-def _int4_body(codes: Int4Codes, columns: Tensor) -> tuple[Tensor, Tensor]:
-    pairs, steps, lows = codes.nibbles[columns], codes.steps[columns], codes.lows[columns]
-    nibbles = torch.stack([pairs & 15, pairs >> 4], -1)
-    group_sums = nibbles.view(*steps.shape, INT4_GROUP).sum(-1, dtype=torch.int32)
-    sums = (group_sums * steps + lows.int() * INT4_GROUP).sum(-1, dtype=torch.int32)
+def _longest_lanes(codes: Tensor, stripes: int) -> Tensor:
+    """The squared length of each column's longest lane, as csrc/short_sums.h defines it."""
+    squares = codes.float().square_().unflatten(-1, (stripes, -1)).sum(-2)
+    return (squares[..., 0::2] + squares[..., 1::2]).amax(-1)
+
+
+def _int4_body(codes: Int4Codes, shape: torch.Size) -> Tensor:
+    nibbles = torch.stack([codes.nibbles & 15, codes.nibbles >> 4], -1)
     # From here on an int32 is a lane: [panels, width, runs, lanes of the run].
-    low, high = nibbles.view(*columns.shape, -1, RUN // 8, 2, 4).unbind(-2)
+    low, high = nibbles.view(*shape, -1, RUN // 8, 2, 4).unbind(-2)
     lanes = (low | high << 4).view(torch.int32)[..., 0]
-    grids = torch.stack([steps, lows.view(torch.uint8)], -1).view(*columns.shape, -1, 4)
-    return torch.cat([grids.view(torch.int32), lanes], -1).permute(0, 2, 3, 1), sums
+    grids = torch.stack([codes.steps, codes.lows.view(torch.uint8)], -1).view(*shape, -1, 4)
+    return torch.cat([grids.view(torch.int32), lanes], -1).permute(0, 2, 3, 1)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

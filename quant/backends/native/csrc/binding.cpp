@@ -129,7 +129,8 @@ Tensor paged_attention_op(const Tensor& qkv, const Tensor& cache, const Tensor& 
 }
 
 std::vector<int64_t> target_op() {
-  return {target().panel_width, target().activation_limit, target().activation_offset};
+  return {target().panel_width, target().activation_limit, target().activation_offset,
+          target().stripes};
 }
 
 torch::Library register_operators() {

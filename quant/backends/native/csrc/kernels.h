@@ -36,6 +36,7 @@ struct Target {
   int panel_width;
   int activation_limit;
   int activation_offset;
+  int stripes;  // Of short_sums.h, or 0.
 };
 Target target();
 

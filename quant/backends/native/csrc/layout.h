@@ -6,7 +6,7 @@
 // mixed. A panel holds kPanelWidth output columns. In a gated layer its first half are gates, and
 // its second half the values that they multiply.
 //
-//   | scale [width] | bias [width] | correction [width] | weights |
+//   | scale [width] | bias [width] | correction [width] | longest lane [width] | weights |
 //
 // The weights, outermost index first:
 //
@@ -32,7 +32,8 @@ constexpr int kInt4RunBytes = 9 * kQuadBytes;
 struct Panel {
   Floats scale[kTileVectors];
   Floats bias[kTileVectors];
-  Ints correction[kTileVectors];  // What kActivationOffset adds to each column's sum.
+  Ints correction[kTileVectors];      // What kActivationOffset adds to each column's sum.
+  Floats longest_lane[kTileVectors];  // Squared, for short_sums.h.
 
   const uint8_t* weights() const { return reinterpret_cast<const uint8_t*>(this + 1); }
 };

@@ -1,6 +1,7 @@
 // The fused linear layer: prepare the rows, multiply them tile by tile, and finish each tile while
 // it is still in the core's cache.
 #include <algorithm>
+#include <optional>
 
 #include "activations.h"
 #include "kernels.h"
@@ -8,6 +9,7 @@
 #include "pool.h"
 #include "prologue.h"
 #include "scratch.h"
+#include "short_sums.h"
 #include "tiles.h"
 
 namespace warmserve {
@@ -30,7 +32,9 @@ class Product {
     } else {
       floats_ = prepared.reserve<float>(values);
     }
-    scales_ = scales.reserve<float>(rows);
+    scales_ = scales.reserve<float>(2 * rows);
+    // A lone tile waits for memory, and would not repay the pass that prepares a panel.
+    if (kStripes && codes_ && rows > kTileRows) lanes_ = scales_ + rows;
   }
 
   void run(int threads) const {
@@ -65,6 +69,7 @@ class Product {
     const float peak =
         layer_.format == Format::kFloat ? 0 : rotate(x, layout_.factors, depth, work);
     scales_[row] = codes_ ? quantize(work, depth, peak, codes_ + int64_t(row) * depth) : 1;
+    if (lanes_) lanes_[row] = longest_lane(codes_ + int64_t(row) * depth, depth);
   }
 
   // Memory stays busy all the while: a lone tile streams, and several share the next panel.
@@ -88,6 +93,8 @@ class Product {
       widen_int4(panel, depth, widened);
       int8 = widened;
     }
+    std::optional<ShortPanel> shorts;
+    if (lanes_) shorts.emplace(panel, int8, depth);
     for (int tile = first; tile < last; ++tile) {
       const int row = rows_ * tile / tiles, count = rows_ * (tile + 1) / tiles - row;
       const int64_t at = int64_t(row) * depth;
@@ -97,6 +104,8 @@ class Product {
       if (int4) {
         with_constant<kInt4TileRows>(
             count, [&](auto n) { int4_tile<n>(codes_ + at, depth, panel, ahead, sums); });
+      } else if (shorts && shorts->fits(lanes_ + row, count)) {
+        with_constant<kTileRows>(count, [&](auto n) { shorts->tile<n>(codes_ + at, ahead, sums); });
       } else {
         with_constant<kTileRows>(count, [&](auto n) {
           if (codes_) return int8_tile<n>(codes_ + at, depth, panel, int8, ahead, sums);
@@ -163,11 +172,14 @@ class Product {
   uint8_t* codes_ = nullptr;
   float* floats_ = nullptr;
   float* scales_;
+  float* lanes_ = nullptr;  // Each row's longest_lane, if sums may be short.
 };
 
 }  // namespace
 
-Target target() { return {kInstructionSet, kPanelWidth, kActivationLimit, kActivationOffset}; }
+Target target() {
+  return {kInstructionSet, kPanelWidth, kActivationLimit, kActivationOffset, kStripes};
+}
 
 int64_t packed_bytes(const Layer& layer) { return Layout(layer).bytes(); }
 

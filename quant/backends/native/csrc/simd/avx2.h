@@ -28,7 +28,7 @@ inline Ints dot4(Ints sum, Ints activations, Ints weights) {
 #else
 
 constexpr char kInstructionSet[] = "avx2";
-constexpr int kTileRows = 5;
+constexpr int kTileRows = 6;
 // vpmaddubsw adds two products in 16 bits and saturates. With 7-bit activations it cannot.
 constexpr int kActivationLimit = 63;
 constexpr int kActivationOffset = 64;
@@ -39,6 +39,20 @@ inline Ints dot4(Ints sum, Ints activations, Ints weights) {
   // In assembly, or the compiler regroups the additions and runs out of registers.
   asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(quads));
   return sum;
+}
+
+// The two halves of dot4, for short_sums.h.
+#define WARMSERVE_SHORT_SUMS
+using Shorts = uint16_t __attribute__((vector_size(32)));
+
+inline Shorts dot2(Shorts sum, Ints activations, Ints weights) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(activations), __m256i(weights));
+  asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
+  return sum;
+}
+
+inline Ints widen(Shorts sum) {
+  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 }
 
 #endif
