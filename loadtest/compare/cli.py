@@ -76,33 +76,33 @@ def startup(model: ModelId = VIT, rounds: Rounds = 1, json: Json = None) -> None
 
 @app.command()
 def overhead(rounds: Rounds = 5, json: Json = None) -> None:
-    """A tiny model on our server beside Ray Serve's gRPC proxy."""
+    """A tiny model beside Ray Serve's gRPC proxy, which listens on every interface."""
     with _scoreboard(rounds, json, "fastapi") as board:
-        from loadtest.compare import serving
+        from loadtest.compare.overhead import compare
 
-        serving.overhead(board)
+        compare(board)
 
 
 @app.command()
 def stress(images: Images = None, rounds: Rounds = 3, json: Json = None) -> None:
     """Overload, 100,000 requests, a second replica, and HTTP beside gRPC."""
     with _scoreboard(rounds, json) as board:
-        from loadtest.compare import serving
+        from loadtest.compare import stress
 
         pictures = _pictures(images)
-        serving.overload(board, VIT, pictures)
-        serving.endurance(board)
-        serving.replicas(board, VIT, pictures)
-        serving.protocols(board, SMOL)
+        stress.overload(board, VIT, pictures)
+        stress.endurance(board)
+        stress.replicas(board, VIT, pictures)
+        stress.protocols(board, SMOL)
 
 
 @app.command()
 def growth(json: Json = None) -> None:
     """Ten times the streams, context, image size and models."""
     with _scoreboard(1, json) as board:
-        from loadtest.compare.growth import tenfold
+        from loadtest.compare.growth import measure
 
-        tenfold(board, VIT, SMOL)
+        measure(board, VIT, SMOL)
 
 
 @app.command()
@@ -114,9 +114,9 @@ def size(
 ) -> None:
     """A language model of a real size, with random weights. 7B takes 22 GB of disk."""
     with _scoreboard(rounds, json) as board:
-        from loadtest.compare.growth import real_size
+        from loadtest.compare.real_size import measure
 
-        real_size(board, shape, scheme, SMOL)
+        measure(board, shape, scheme, SMOL)
 
 
 @contextmanager

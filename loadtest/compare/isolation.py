@@ -32,8 +32,8 @@ def isolated(
         yield cast(T, _Proxy(process))
 
 
-def resident_megabytes(pid: int | None = None) -> float:
-    return psutil.Process(pid).memory_info().rss / 1e6
+def resident_megabytes() -> float:
+    return psutil.Process().memory_info().rss / 1e6
 
 
 def peak_megabytes() -> float:

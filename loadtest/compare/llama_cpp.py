@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 from loadtest.errors import LoadTestError
@@ -21,9 +22,10 @@ class LlamaCpp:
 
     def check_build(self, gguf: Path) -> None:
         """Refuses a build that leaves this CPU's vector instructions unused."""
-        said = self._run(
-            "llama-batched-bench", "-m", gguf, "-c", 256, "-npp", 1, "-ntg", 1, "-npl", 1
-        ).stderr
+        with tempfile.NamedTemporaryFile("w") as text:
+            print(*range(200), file=text, flush=True)
+            options = ("-f", text.name, "-c", 32, "--chunks", 1)
+            said = self._run("llama-perplexity", "-m", gguf, *options).stderr
         for feature, flag in [
             ("avx2", "AVX2"),
             ("avx512_vnni", "AVX512_VNNI"),
@@ -37,21 +39,9 @@ class LlamaCpp:
 
     def rate(self, gguf: Path, prompt: int, new_tokens: int, flash_attention: bool) -> float:
         """Tokens a second of one stream: of a prompt, or of new tokens."""
-        options = (
-            "-p",
-            prompt,
-            "-n",
-            new_tokens,
-            "-fa",
-            int(flash_attention),
-            "-r",
-            1,
-            "-o",
-            "json",
-        )
-        return json.loads(self._run("llama-bench", "-m", gguf, *self._threads, *options).stdout)[0][
-            "avg_ts"
-        ]
+        options = ("-p", prompt, "-n", new_tokens, "-fa", int(flash_attention), "-r", 1)
+        said = self._run("llama-bench", "-m", gguf, *self._threads, *options, "-o", "json")
+        return json.loads(said.stdout)[0]["avg_ts"]
 
     def batched_rate(
         self, gguf: Path, streams: int, prompt: int, new_tokens: int, flash_attention: bool
@@ -64,12 +54,8 @@ class LlamaCpp:
     def perplexity(self, gguf: Path, text: Path, windows: int, length: int) -> float:
         """It scores the second half of each window, so compare only its own figures."""
         options = ("-f", text, "-c", length, "--chunks", windows)
-        return float(
-            _last(
-                r"PPL = ([\d.]+)",
-                self._run("llama-perplexity", "-m", gguf, *self._threads, *options),
-            )
-        )
+        said = self._run("llama-perplexity", "-m", gguf, *self._threads, *options)
+        return float(_last(r"PPL = ([\d.]+)", said))
 
     def _run(self, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
         command = [str(self._programs / program), *map(str, arguments)]

@@ -6,15 +6,8 @@ import os
 import socket
 from typing import Any
 
+from loadtest.compare import tiny
 from serve.cluster.node import local_environment
-
-WIDTH, MAX_BATCH = 64, 8
-
-
-def tiny_model() -> Any:
-    from torch import nn
-
-    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH)).eval()
 
 
 class RayServe:
@@ -23,9 +16,7 @@ class RayServe:
     def __init__(self) -> None:
         os.environ.update(local_environment())
         os.environ["RAY_SERVE_THROUGHPUT_OPTIMIZED"] = "1"
-        os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = os.environ["RAY_SERVE_ENABLE_DIRECT_INGRESS"] = (
-            "0"
-        )
+        os.environ.update(RAY_SERVE_ENABLE_HA_PROXY="0", RAY_SERVE_ENABLE_DIRECT_INGRESS="0")
         import ray
         from ray import serve
 
@@ -58,9 +49,9 @@ def _deployment(logging_config: dict[str, Any]) -> Any:
     )
     class Tiny:
         def __init__(self) -> None:
-            self._model = tiny_model().requires_grad_(False)
+            self._model = tiny.build().requires_grad_(False)
 
-        @serve.batch(max_batch_size=MAX_BATCH, batch_wait_timeout_s=0)
+        @serve.batch(max_batch_size=tiny.MAX_BATCH, batch_wait_timeout_s=0)
         async def _forward(self, rows: list[Any]) -> list[Any]:
             import torch
 
@@ -71,7 +62,7 @@ def _deployment(logging_config: dict[str, Any]) -> Any:
 
             row = await self._forward(np.frombuffer(request.raw_input_contents[0], np.float32))
             reply = ModelInferResponse(raw_output_contents=[row.tobytes()])
-            reply.outputs.add(name="output_0", datatype="FP32", shape=[1, WIDTH])
+            reply.outputs.add(name="output_0", datatype="FP32", shape=[1, tiny.WIDTH])
             return reply
 
     return Tiny

@@ -16,6 +16,8 @@ from loadtest.summary import Summary, summarize
 from loadtest.targets import Target, open_target
 from serve.client import AsyncClient
 
+Which = Model | str | None  # A model, its name, or None for a server's only one.
+
 
 @contextmanager
 def serving(*arguments: object) -> Iterator[ServerProcess]:
@@ -25,13 +27,13 @@ def serving(*arguments: object) -> Iterator[ServerProcess]:
 
 
 def load(
-    url: str, requests: Iterable[Request], clients: int, seconds: float, model: Model | None = None
+    url: str, requests: Iterable[Request], clients: int, seconds: float, model: Which = None
 ) -> Summary:
-    """A closed loop on a server's only model, in which no request may fail."""
+    """A closed loop in which no request may fail."""
 
     async def run() -> Summary:
         async with open_target(url) as target:
-            send = target.sender(model or await only_model(target))
+            send = target.sender(await describe(target, model))
             return summarize(await closed_loop(send, requests, clients, seconds=seconds))
 
     summary = asyncio.run(run())
@@ -40,20 +42,19 @@ def load(
     return summary
 
 
-async def only_model(target: Target) -> Model:
-    [name] = await target.model_names()
-    return await target.describe(name)
+async def describe(target: Target, model: Which = None) -> Model:
+    if model is None:
+        [model] = await target.model_names()
+    return await target.describe(model) if isinstance(model, str) else model
 
 
 def throughput(
-    url: str, requests: Iterable[Request], clients: int, seconds: float, model: Model | None = None
+    url: str, requests: Iterable[Request], clients: int, seconds: float, model: Which = None
 ) -> float:
     return load(url, requests, clients, seconds, model).throughput
 
 
-def latency_ms(
-    url: str, requests: Iterable[Request], seconds: float, model: Model | None = None
-) -> float:
+def latency_ms(url: str, requests: Iterable[Request], seconds: float, model: Which = None) -> float:
     latency = load(url, requests, 1, seconds, model).latency
     assert latency is not None
     return latency.p50 * 1e3
@@ -97,8 +98,10 @@ def decoding_rate(address: str, streams: int, prompt_tokens: int, new_tokens: in
 
 
 def memory_megabytes(server: ServerProcess) -> float:
-    """Of the frontend, Ray and the replicas together, with shared pages counted once."""
+    """Of the frontend, Ray and the replicas together, with shared pages counted once.
+
+    Take it while no other contender lives: one would be charged a part of the libraries.
+    """
     frontend = psutil.Process(server.process.pid)
-    return (
-        sum(p.memory_full_info().pss for p in [frontend, *frontend.children(recursive=True)]) / 1e6
-    )
+    processes = [frontend, *frontend.children(recursive=True)]
+    return sum(process.memory_full_info().pss for process in processes) / 1e6

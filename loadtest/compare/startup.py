@@ -16,6 +16,7 @@ BUCKETS = (1, 2, 4, 8)
 
 def compare(board: Scoreboard, model: str) -> None:
     source = Source.open(model)
+    size = source.family.read_config(source).preprocessing
     with tempfile.TemporaryDirectory() as scratch:
 
         def empty() -> Path:
@@ -23,7 +24,7 @@ def compare(board: Scoreboard, model: str) -> None:
 
         def stock() -> float:
             start = time.perf_counter()
-            return in_new_process(_compile_plainly, source, empty()) - start
+            return in_new_process(_compile_plainly, source, size, empty()) - start
 
         def ours(folder: Path) -> float:
             # Inductor keeps precompiled headers in the temporary folder, so that is new too.
@@ -55,14 +56,13 @@ def _code_in(folder: Path) -> set[tuple[Path, int]]:
     return {(path, path.stat().st_mtime_ns) for path in files}
 
 
-def _compile_plainly(source: Source, folder: Path) -> float:
+def _compile_plainly(source: Source, size: Preprocessing, folder: Path) -> float:
     """Returns the clock at the end, since leaving the process is no part of starting it."""
     tempfile.tempdir = os.environ["TMPDIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     import torch
 
     from loadtest.compare.vision_models import float_model
 
-    size = Preprocessing.from_config(source.json("preprocessor_config.json") or {}, source.config)
     model = torch.compile(float_model(source.folder), dynamic=False)
     for bucket in BUCKETS:
         model(torch.zeros(bucket, 3, size.height, size.width))

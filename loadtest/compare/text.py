@@ -114,7 +114,6 @@ def compare(board: Scoreboard, model: str, llama: LlamaCpp, gguf: Path, text: Pa
         for name, server in [("warmserve w8a8", int8), ("warmserve w4a8", int4)]:
             with Client(server.address) as client:
                 weights[name] = client.status().models[0].replicas[0].weight_bytes / 1e6
-            board.note("Resident memory", "MB", {name: served.memory_megabytes(server)})
         board.note("Weights", "MB", weights)
         if text:
             exact = llama.perplexity(gguf, text, 16, 512)
@@ -122,4 +121,8 @@ def compare(board: Scoreboard, model: str, llama: LlamaCpp, gguf: Path, text: Pa
                 f"llama.cpp {kind}": 100 * (llama.perplexity(file, text, 16, 512) / exact - 1)
                 for kind, file in files.items()
             }
-            board.note("Perplexity over the given GGUF", "%", losses)
+            board.note("Perplexity over the GGUF, in each window's second half", "%", losses)
+    with served.serving(model) as alone:
+        served.decoding_rate(alone.address, STREAMS, SHORT_PROMPT, NEW_TOKENS)
+        memory = {"warmserve w8a8, with its frontend and Ray": served.memory_megabytes(alone)}
+        board.note("Resident memory", "MB", memory)

@@ -4,6 +4,7 @@ import itertools
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from quant.runners.vision import VisionRunner
 from quant.runtime import Runtime
 from quant.source import Source
 
-STOCK, OURS = "torchao, plain torch.compile", "warmserve"
+STOCK, OURS = "torchao, torch.compile(dynamic=False)", "warmserve"
 TOKENS, WIDTH, HIDDEN = 197, 768, 3072  # As in ViT-B/16.
 
 
@@ -33,11 +34,10 @@ def compare(board: Scoreboard, model: str) -> None:
         torch_private.inductor_cache(Path(empty)),
         torch.no_grad(),
     ):
-        graph_break(board)
-        guards(board, Source.open(model))
-        subclasses(board)
-        unfused_product(board)
-        new_shape(board)
+        timed_guards = partial(guards, source=Source.open(model))
+        for trap in (graph_break, timed_guards, subclasses, unfused_product, new_shape):
+            torch.compiler.reset()  # Or stock calls would also try the graphs of earlier traps.
+            trap(board)
 
 
 def graph_break(board: Scoreboard) -> None:
@@ -48,7 +48,7 @@ def graph_break(board: Scoreboard) -> None:
         return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
 
     x = torch.randn(1, TOKENS, WIDTH)
-    stock, ours = torch.compile(_torchao(encoder())), _ours(encoder())
+    stock, ours = _stock(encoder()), _ours(encoder())
     work = "1. nn.TransformerEncoder, two layers of ViT-B"
     board.race(work, "ms", {STOCK: _timed(stock, x, 1e3), OURS: _timed(ours, x, 1e3)})
     graphs = {
@@ -65,7 +65,7 @@ def guards(board: Scoreboard, source: Source) -> None:
     seen: list[Event] = []
     runner = VisionRunner(source, Runtime(LoadOptions(device="cpu"), seen.append), [1])
     x = torch.randn(1, 3, runner.preprocessing.height, runner.preprocessing.width)
-    module, compiled = _torchao(float_model(source.folder)), torch.compile(forward)
+    module, compiled = _torchao(float_model(source.folder)), torch.compile(forward, dynamic=False)
 
     # Both are sampled straight after a forward pass, whose weights have flushed the caches.
     def stock() -> float:
@@ -86,7 +86,7 @@ def subclasses(board: Scoreboard) -> None:
         return nn.Sequential(*(nn.Linear(64, 64) for _ in range(24)))
 
     x = torch.randn(1, 64)
-    stock, ours = torch.compile(_torchao(stack())), _ours(stack())
+    stock, ours = _stock(stack()), _ours(stack())
     work = "3. A call of 24 layers too small to matter"
     board.race(work, "µs", {STOCK: _timed(stock, x, 1e6), OURS: _timed(ours, x, 1e6)})
 
@@ -94,7 +94,7 @@ def subclasses(board: Scoreboard) -> None:
 def unfused_product(board: Scoreboard) -> None:
     x = torch.randn(TOKENS, WIDTH)
     stock, ours = (
-        torch.compile(_torchao(nn.Sequential(nn.Linear(WIDTH, HIDDEN)))),
+        _stock(nn.Sequential(nn.Linear(WIDTH, HIDDEN))),
         _ours(nn.Linear(WIDTH, HIDDEN)),
     )
     work = f"4. A product of {TOKENS}×{WIDTH} by {WIDTH}×{HIDDEN}, scaled"
@@ -122,9 +122,9 @@ def new_shape(board: Scoreboard) -> None:
         return measure
 
     contenders: dict[str, Callable[[Tensor], object]] = {
-        "torchao, torch.compile(dynamic=False)": torch.compile(_torchao(layers()), dynamic=False),
+        STOCK: _stock(layers()),
         "oneDNN, eager and unwarmed": quant.quantize(layers(), backend="onednn"),
-        "warmserve, padded to a bucket": lambda x: ours(
+        "warmserve's graph, on rows padded to its bucket": lambda x: ours(
             nn.functional.pad(x, (0, 0, 0, bucket - len(x)))
         ),
     }
@@ -137,6 +137,10 @@ def _torchao(module: nn.Module) -> nn.Module:
 
     quantize_(module.eval(), Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
     return module
+
+
+def _stock(module: nn.Module) -> Callable[[Tensor], object]:
+    return torch.compile(_torchao(module), dynamic=False)
 
 
 def _ours(module: nn.Module) -> ModuleRunner:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from loadtest import workloads
 from loadtest.compare import served
@@ -13,9 +14,9 @@ from loadtest.compare.isolation import in_new_process, isolated
 from loadtest.compare.scoreboard import Scoreboard, fastest
 from loadtest.compare.vision_models import Engine, OnnxRuntime, Transformers, export_int8
 from loadtest.errors import LoadTestError
-from quant.images import Preprocessing, decode_image
+from quant.evaluation import kl_divergence
+from quant.images import decode_image
 from quant.source import Source
-from serve.engines.messages import Array
 
 CLIENTS = 8
 FLOAT, ENGINE, SERVER = "transformers float32", "warmserve engine", "warmserve, JPEG over gRPC"
@@ -25,19 +26,16 @@ def compare(board: Scoreboard, model: str, pictures: list[bytes]) -> None:
     source = Source.open(model)
     if "Classification" not in str(source.config.get("architectures")):
         raise LoadTestError(f"{model} is no image classifier. Name one, such as a ViT.")
-    preprocessing = Preprocessing.from_config(
-        source.json("preprocessor_config.json") or {}, source.config
-    )
+    preprocessing = source.family.read_config(source).preprocessing
     pixels = np.stack([preprocessing.normalize(decode_image(p, preprocessing)) for p in pictures])
     requests = workloads.images(pictures)
 
-    with ExitStack() as stack:
+    with served.serving(model) as server, ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         files = in_new_process(export_int8, source.folder, pixels[:1], scratch)
         peers = {n: stack.enter_context(isolated(OnnxRuntime, f, pixels)) for n, f in files.items()}
         original = stack.enter_context(isolated(Transformers, source.folder, pixels))
         engine = stack.enter_context(isolated(Engine, model, pixels))
-        server = stack.enter_context(served.serving(model))
 
         quickest = fastest({name: peer.milliseconds for name, peer in peers.items()}, rate=False)
         board.race(
@@ -68,8 +66,11 @@ def compare(board: Scoreboard, model: str, pictures: list[bytes]) -> None:
 
         [peer_name] = quickest
         rivals = {peer_name: peers[peer_name], ENGINE: engine}
-        truth = original.logits()
-        divergences = {name: mean_kl(truth, rival.logits()) for name, rival in rivals.items()}
+        truth = torch.from_numpy(original.logits())
+        divergences = {
+            name: float(kl_divergence(truth, torch.from_numpy(rival.logits())).mean())
+            for name, rival in rivals.items()
+        }
         board.note(f"KL from float32, {len(pixels)} pictures", "", divergences)
         weights = {
             peer_name: files[peer_name].stat().st_size / 1e6,
@@ -78,9 +79,6 @@ def compare(board: Scoreboard, model: str, pictures: list[bytes]) -> None:
         }
         board.note("Weights", "MB", weights)
         memory = {name: each.megabytes() for name, each in (rivals | {FLOAT: original}).items()}
-        board.note("Resident memory", "MB", memory | {SERVER: served.memory_megabytes(server)})
-
-
-def mean_kl(truth: Array, other: Array) -> float:
-    p, q = (x - np.logaddexp.reduce(x.astype(float), 1, keepdims=True) for x in (truth, other))
-    return float((np.exp(p) * (p - q)).sum(1).mean())
+        stack.close()
+        memory["warmserve, with its frontend and Ray"] = served.memory_megabytes(server)
+        board.note("Resident memory", "MB", memory)

@@ -56,7 +56,7 @@ def test_kl_is_that_of_the_softmaxes():
 
 
 def test_a_llama_cpp_without_vector_code_is_refused(tmp_path, monkeypatch):
-    program = tmp_path / "llama-batched-bench"
+    program = tmp_path / "llama-perplexity"
     program.write_text("#!/bin/sh\necho 'CPU : SSE3 = 1 | AVX = 1' >&2\n")
     program.chmod(0o755)
     monkeypatch.setattr(system, "cpu_features", lambda: frozenset({"avx2"}))

@@ -1,0 +1,28 @@
+"""What the server itself adds to a request, beside Ray Serve."""
+
+from functools import partial
+
+from loadtest import workloads
+from loadtest.compare import served, tiny
+from loadtest.compare.isolation import isolated
+from loadtest.compare.ray_serve import RayServe
+from loadtest.compare.scoreboard import Scoreboard
+
+
+def compare(board: Scoreboard) -> None:
+    requests = workloads.random_tensors(tiny.MODEL.inputs, {})
+    with tiny.serving() as server, isolated(RayServe) as peer:
+        try:
+            urls = {"Ray Serve's gRPC proxy": peer.url(), "warmserve": f"oip://{server.address}"}
+            latencies = {
+                name: partial(served.latency_ms, url, requests, 2.0, tiny.MODEL)
+                for name, url in urls.items()
+            }
+            board.race("A tiny model, one client", "ms", latencies)
+            rates = {
+                name: partial(served.throughput, url, requests, tiny.CLIENTS, 3.0, tiny.MODEL)
+                for name, url in urls.items()
+            }
+            board.race(f"A tiny model, {tiny.CLIENTS} clients", "requests/s", rates)
+        finally:
+            peer.stop()
