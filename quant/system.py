@@ -36,6 +36,13 @@ def memory_limit() -> int:
     return min([machine, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def size_text(count: int) -> str:
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count} B"
+
+
 def throttled_seconds() -> float:
     """How long the cgroup has been held back by its CPU quota."""
     seconds = [0.0]

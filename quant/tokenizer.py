@@ -185,10 +185,6 @@ class Tokenizer:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InputError(f"the chat template refused them: {error}") from error
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **arguments: Any) -> list[int]:
-        # The template writes BOS itself where the model wants one.
-        return self.encode(self.render_chat(messages, **arguments), add_special_tokens=False)
-
     def token_bytes(self, id: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""
         known = self._bytes.get(id)

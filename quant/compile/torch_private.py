@@ -1,4 +1,4 @@
-"""Every use of torch's private APIs. tests/quant/test_torch_private.py fails when one moves."""
+"""Our uses of the compiler's private APIs. tests/quant/test_torch_private.py guards them."""
 
 import os
 import re

@@ -6,11 +6,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pydantic import ByteSize
-
 from quant.events import Emit
 from quant.source import Source
-from quant.system import memory_limit, usable_cpus
+from quant.system import memory_limit, size_text, usable_cpus
 from serve.engines.messages import EngineInfo
 from serve.settings import ModelSettings
 
@@ -61,11 +59,7 @@ def _announce(info: EngineInfo) -> None:
         *(info.scheme, info.backend, info.device, info.instruction_set, info.threads),
         info.backend_reason,
     )
-    memory = f"{_size(info.weight_bytes)} of weights"
+    memory = f"{size_text(info.weight_bytes)} of weights"
     if info.device == "cpu":
-        memory += f", of a limit of {_size(memory_limit())}"
+        memory += f", of a limit of {size_text(memory_limit())}"
     log.info("memory: %s", info.memory or memory)
-
-
-def _size(count: int) -> str:
-    return ByteSize(count).human_readable(separator=" ")

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pydantic import ByteSize
-
+from quant.system import size_text
 from serve.settings import ModelSettings
 
 Resources = dict[str, float]  # CPU, GPU and memory, in bytes.
@@ -83,7 +82,7 @@ def explain_no_room(demand: Resources, nodes: Sequence[Node]) -> str:
 
 def describe(resources: Resources) -> str:
     parts = [
-        f"{ByteSize(int(amount)).human_readable(separator=' ')} of memory"
+        f"{size_text(int(amount))} of memory"
         if name == "memory"
         else f"{round(amount, 4):g} {name}"
         for name, amount in resources.items()

@@ -70,7 +70,9 @@ def assert_like_transformers(folder):
             wanted = theirs.apply_chat_template(
                 CHAT, return_dict=False, **{"add_generation_prompt": True, **arguments}
             )
-            assert ours.encode_chat(CHAT, **arguments) == wanted
+            assert (
+                ours.encode(ours.render_chat(CHAT, **arguments), add_special_tokens=False) == wanted
+            )
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +99,7 @@ def test_real_tokenizers_match_transformers(model):
 
 def test_a_chat_has_one_bos(llama2):
     assert llama2.encode("hello").count(1) == 1
-    assert llama2.encode_chat(CHAT).count(1) == 1
+    assert llama2.encode(llama2.render_chat(CHAT), add_special_tokens=False).count(1) == 1
 
 
 @settings(derandomize=True, deadline=None)

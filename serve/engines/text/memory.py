@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from quant.errors import ModelError
+from quant.system import size_text
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -38,7 +39,7 @@ def plan_memory(
             f"max_context is {max_context:,}, but the model has {model.max_positions:,} positions; "
             "lower --max-context"
         )
-    of_limit = f"{_size(limit)} of {'free GPU memory' if on_gpu else 'usable memory'}"
+    of_limit = f"{size_text(limit)} of {'free GPU memory' if on_gpu else 'usable memory'}"
     block_bytes = model.block_size * model.kv_bytes_per_token
     room = limit - model.weight_bytes - WORKING_BYTES
     context = max_context or model.max_positions
@@ -47,32 +48,34 @@ def plan_memory(
 
     def too_large(cache: str, remedy: str) -> ModelError:
         return ModelError(
-            f"weights of {_size(model.weight_bytes)}, {_size(WORKING_BYTES)} to work in and "
-            f"{cache} do not fit in {of_limit}; {remedy}, or give the replica more memory"
+            f"weights of {size_text(model.weight_bytes)}, {size_text(WORKING_BYTES)} to work in "
+            f"and {cache} do not fit in {of_limit}; {remedy}, or give the replica more memory"
         )
 
     if room < block_bytes:
         raise too_large("a KV cache", "use a smaller scheme or model")
     if kv_cache is None:
         if least > room:
-            cache = f"a KV cache of {_size(least)} for {context:,} tokens"
+            cache = f"a KV cache of {size_text(least)} for {context:,} tokens"
             raise too_large(cache, "lower --max-context")
         # Other models share the machine, so the default leaves them at least half of the room.
         share = room // 2 if on_gpu else min(room // 2, max(GIB, model.weight_bytes))
         kv_cache = max(least, min(_round_down(share), model.max_sequences * context_bytes))
     elif kv_cache > room:
-        raise too_large(f"a KV cache of {_size(kv_cache)}", f"keep --kv-cache under {_size(room)}")
+        raise too_large(
+            f"a KV cache of {size_text(kv_cache)}", f"keep --kv-cache under {size_text(room)}"
+        )
     elif kv_cache < least:
         raise ModelError(
-            f"a KV cache of {_size(kv_cache)} is too small: {max_context or model.block_size:,} "
-            f"tokens need {_size(least)}; raise --kv-cache"
+            f"a KV cache of {size_text(kv_cache)} is too small: "
+            f"{max_context or model.block_size:,} tokens need {size_text(least)}; raise --kv-cache"
             + (" or lower --max-context" if max_context else "")
         )
 
     num_blocks = kv_cache // block_bytes
     num_tokens = num_blocks * model.block_size
     summary = (
-        f"weights {_size(model.weight_bytes)} + KV cache {_size(num_blocks * block_bytes)} "
+        f"weights {size_text(model.weight_bytes)} + KV cache {size_text(num_blocks * block_bytes)} "
         f"({num_tokens:,} tokens) in {of_limit}; context {min(context, num_tokens):,} tokens"
     )
     if num_tokens < context:
@@ -85,10 +88,3 @@ def _round_down(count: int) -> int:
     a little less memory free should choose the same one."""
     dropped = max(count.bit_length() - 4, 0)
     return count >> dropped << dropped
-
-
-def _size(count: int) -> str:
-    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (1024, "KiB")):
-        if count >= unit:
-            return f"{count / unit:.1f} {name}"
-    return f"{count} B"

@@ -98,11 +98,17 @@ def test_prompts_messages_and_token_ids_agree(client, tokenizer):
         return client.generate(prompt, **SAMPLED, **options).tokens
 
     assert tokens("Hello") == tokens(tokenizer.encode("Hello"))
-    assert tokens(CHAT) == tokens(tokenizer.encode_chat(CHAT))
+    assert tokens(CHAT) == tokens(
+        tokenizer.encode(tokenizer.render_chat(CHAT), add_special_tokens=False)
+    )
     arguments = {"add_generation_prompt": False}
     reply = client.generate(CHAT, template_arguments=arguments, max_tokens=1)
-    assert reply.usage.prompt_tokens == len(tokenizer.encode_chat(CHAT, **arguments))
-    assert reply.usage.prompt_tokens < len(tokenizer.encode_chat(CHAT))
+    assert reply.usage.prompt_tokens == len(
+        tokenizer.encode(tokenizer.render_chat(CHAT, **arguments), add_special_tokens=False)
+    )
+    assert reply.usage.prompt_tokens < len(
+        tokenizer.encode(tokenizer.render_chat(CHAT), add_special_tokens=False)
+    )
 
 
 def test_without_a_seed_texts_differ(client):

@@ -52,7 +52,10 @@ def requests(smollm):
     return [
         request(
             question,
-            tokenizer.encode_chat([{"role": "user", "content": question}]),
+            tokenizer.encode(
+                tokenizer.render_chat([{"role": "user", "content": question}]),
+                add_special_tokens=False,
+            ),
             max_tokens=NEW_TOKENS,
             logprobs=2,
             **sampling,
