@@ -2,6 +2,8 @@
 // it is still in the core's cache.
 #include <algorithm>
 #include <optional>
+#include <unordered_map>
+#include <utility>
 
 #include "activations.h"
 #include "kernels.h"
@@ -175,6 +177,16 @@ class Product {
   float* lanes_ = nullptr;  // Each row's longest_lane, if sums may be short.
 };
 
+// The layer that followed this one last time, if any.
+Span successor(const Layer& layer) {
+  constexpr size_t kMostLayers = 4096;
+  thread_local std::unordered_map<const Layer*, Span> successors;
+  thread_local const Layer* last = nullptr;
+  if (successors.size() > kMostLayers) successors.clear();
+  successors[std::exchange(last, &layer)] = {&layer, packed_bytes(layer)};
+  return successors[&layer];
+}
+
 }  // namespace
 
 Target target() {
@@ -192,6 +204,7 @@ void linear(const Layer& layer, const float* x, const float* residual, float* y,
             rows * (slice + 1) / slices - row)
         .run(threads);
   }
+  read_ahead(successor(layer));
 }
 
 void weight_row(const Layer& layer, int64_t id, float* y) {

@@ -31,14 +31,14 @@ void relax() {
 // Waiting that spins first, and ringing that is free while nobody sleeps.
 class Bell {
  public:
-  template <typename Ready>
-  void wait(std::chrono::microseconds patience, Ready ready) {
+  template <typename Ready, typename Pass>
+  void wait(std::chrono::microseconds patience, Ready ready, Pass pass_time) {
     if (ready()) return;
     const auto deadline = std::chrono::steady_clock::now() + patience;
     do {
       for (int i = 0; i < kSpinsPerYield; ++i) {
         if (ready()) return;
-        relax();
+        pass_time();
       }
       std::this_thread::yield();
     } while (std::chrono::steady_clock::now() < deadline);
@@ -60,6 +60,34 @@ class Bell {
   std::atomic<int> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable wakeup_;
+};
+
+// One worker's way through its share of the span that read_ahead named last.
+class Reader {
+ public:
+  static void aim(Span span) {
+    bytes_.store(span.bytes, std::memory_order_relaxed);
+    start_.store(reinterpret_cast<uintptr_t>(span.start), std::memory_order_release);
+  }
+
+  void advance(int self, int threads) {
+    if (const uintptr_t start = start_; start != seen_ && self < threads) {
+      const int64_t share = bytes_ / threads;
+      seen_ = start;
+      at_ = start + self * share;
+      end_ = at_ + share;
+    }
+    for (int line = 0; line < kLinesAtOnce && at_ < end_; ++line, at_ += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at_), 0, 2);
+    }
+    relax();
+  }
+
+ private:
+  static constexpr int kLinesAtOnce = 16;
+  alignas(64) static inline std::atomic<uintptr_t> start_ = 0;
+  static inline std::atomic<int64_t> bytes_ = 0;
+  uintptr_t seen_ = 0, at_ = 0, end_ = 0;
 };
 
 // One thread's tasks. It takes them from the front, and others take them from the back.
@@ -100,14 +128,16 @@ class Pool {
     ++generation_;
     posted_.ring();
     work(0);
-    finished_.wait(kCallerPatience, [this] { return unfinished_ == 0; });
+    finished_.wait(kCallerPatience, [this] { return unfinished_ == 0; }, relax);
     return true;
   }
 
  private:
   [[noreturn]] void serve(int self) {
+    Reader reader;
     for (uint64_t seen = 0;;) {
-      posted_.wait(kWorkerPatience, [&] { return generation_ != seen && self < threads_; });
+      const auto posted = [&] { return generation_ != seen && self < threads_; };
+      posted_.wait(kWorkerPatience, posted, [&] { reader.advance(self, threads_); });
       seen = generation_;
       work(self);
     }
@@ -136,6 +166,8 @@ class Pool {
 };
 
 }  // namespace
+
+void read_ahead(Span span) { Reader::aim(span); }
 
 void run_on_pool(Job job, int tasks, int threads) {
   static Pool& pool = *new Pool;  // Never destroyed: its workers outlive main().

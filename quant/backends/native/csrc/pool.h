@@ -5,6 +5,8 @@
 // with nothing to do yields its core.
 #pragma once
 
+#include <cstdint>
+
 namespace warmserve {
 
 struct Job {
@@ -13,6 +15,15 @@ struct Job {
 };
 
 void run_on_pool(Job job, int tasks, int threads);
+
+// Memory that a coming job will read front to back. Only a hint: it need not exist any more.
+struct Span {
+  const void* start;
+  int64_t bytes;
+};
+
+// Has each idle worker draw its share of `span` into its cache, while the caller is in Python.
+void read_ahead(Span span);
 
 // Calls body(0) ... body(tasks - 1). Each thread starts on a run of neighbouring tasks.
 template <typename Body>
