@@ -93,7 +93,7 @@ class ModelOptions(_Strict):
     pooling: Pooling = Field("cls", description="How an image's tokens become its embedding.")
     chat_template: str | None = Field(None, description="A Jinja template, or a file with one.")
     stream_interval: Seconds = Field(
-        0.025, ge=0, le=1, description="Seconds between the updates of a stream, at least."
+        0.05, ge=0, le=1, description="Seconds between the updates of a stream, at least."
     )
     cpus: float | None = Field(
         None, ge=0, description="Ray CPUs that a replica reserves. Default: none when embedded."
