@@ -34,13 +34,16 @@ class Transformers:
         import torch
 
         tokens = torch.tensor([served.random_prompt(prompt) for _ in range(streams)])
-        start = time.perf_counter()
-        out = self._model(tokens, logits_to_keep=1)
-        if new_tokens:
+
+        def seconds(count: int) -> float:
+            options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
             start = time.perf_counter()
-        for _ in range(new_tokens):
-            out = self._model(out.logits.argmax(-1), past_key_values=out.past_key_values)
-        return streams * (new_tokens or prompt) / (time.perf_counter() - start)
+            self._model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)
+            return time.perf_counter() - start
+
+        if new_tokens:
+            return streams * new_tokens / (seconds(1 + new_tokens) - seconds(1))
+        return streams * prompt / seconds(1)
 
 
 def compare(board: Scoreboard, model: str, llama: LlamaCpp, gguf: Path, text: Path | None) -> None:
