@@ -69,6 +69,10 @@ class DecoderRunner:
         self._captured = runtime.backend.captures
         chain = [Embedding(self._ends), *runs] if self._captured else runs
         self._body = runtime.compile(chain, cache, len(self.token_buckets))
+        # A lone token feels each graph's entry most, so its bucket repays a graph of all blocks.
+        self._lone = self._body
+        if len(runs) > 1 and not self._captured:
+            self._lone = runtime.compile([Run(blocks, rope)], cache, 1)
         self._head = runtime.compile([self._ends], cache, len(self.head_buckets))
 
         # A step's description is written here in place, through numpy, which is quick at it.
@@ -129,7 +133,8 @@ class DecoderRunner:
         if self._captured:
             return self._body(*self._inputs[bucket])
         tokens, positions, *rest = [tensor.to(self._device) for tensor in self._inputs[bucket]]
-        return self._body(self._ends.embed(tokens, positions), positions, *rest)
+        body = self._lone if bucket == 1 else self._body
+        return body(self._ends.embed(tokens, positions), positions, *rest)
 
     def _bucket(self, buckets: tuple[int, ...], count: int) -> int:
         bucket = buckets[bisect_left(buckets, count)]
