@@ -17,7 +17,7 @@
 namespace warmserve {
 namespace {
 
-constexpr int kPrepareRows = 8;            // Rows in a task of the prologue.
+constexpr int kWorthSharing = 1 << 16;     // Rows times bytes. Less is done before a worker wakes.
 constexpr int kBandRows = 18 * kTileRows;  // Rows in a task of the product, at most.
 constexpr int kStreamAhead = 4096;         // Bytes that a lone tile fetches ahead of itself.
 // Longer inputs go in slices, so that the prepared rows stay in the cache.
@@ -27,7 +27,7 @@ class Product {
  public:
   Product(const Layer& layer, const float* x, const float* residual, float* y, int rows)
       : layer_(layer), layout_(layer), x_(x), residual_(residual), y_(y), rows_(rows) {
-    thread_local Scratch prepared, scales;
+    thread_local Scratch prepared, scales, interleaved;
     const size_t values = size_t(rows) * layout_.depth;
     if (layer.format == Format::kW8A8 || layer.format == Format::kW4A8) {
       codes_ = prepared.reserve<uint8_t>(values);
@@ -36,15 +36,19 @@ class Product {
     }
     scales_ = scales.reserve<float>(2 * rows);
     // A lone tile waits for memory, and would not repay the pass that prepares a panel.
-    if (kStripes && codes_ && rows > kTileRows) lanes_ = scales_ + rows;
+    if (kStripes && codes_ && rows > kTileRows) {
+      lanes_ = scales_ + rows;
+      interleaved_ = interleaved.reserve<uint8_t>(values);
+    }
   }
 
   void run(int threads) const {
-    parallel_for(ceil_div(rows_, kPrepareRows), threads, [this](int task) {
-      const int end = std::min(rows_, (task + 1) * kPrepareRows);
-      for (int row = task * kPrepareRows; row < end; ++row) prepare(row);
-    });
     const int tiles = ceil_div(rows_, kTileRows), bands = ceil_div(rows_, kBandRows);
+    if (rows_ * layout_.panels * layout_.panel_bytes < kWorthSharing) threads = 1;
+    parallel_for(tiles, threads, [=, this](int tile) {
+      const int first = rows_ * tile / tiles, end = rows_ * (tile + 1) / tiles;
+      for (int row = first; row < end; ++row) prepare(row, first, end - first);
+    });
     parallel_for(layout_.panels * bands, threads, [=, this](int task) {
       const int band = task % bands;
       multiply(task / bands, tiles * band / bands, tiles * (band + 1) / bands, tiles);
@@ -52,7 +56,8 @@ class Product {
   }
 
  private:
-  void prepare(int row) const {
+  // The row belongs to the tile of `count` rows from `first` on.
+  void prepare(int row, int first, int count) const {
     thread_local Scratch scratch;
     const int width = layer_.in_features, depth = layout_.depth;
     const float* x = x_ + int64_t(row) * width;
@@ -71,7 +76,10 @@ class Product {
     const float peak =
         layer_.format == Format::kFloat ? 0 : rotate(x, layout_.factors, depth, work);
     scales_[row] = codes_ ? quantize(work, depth, peak, codes_ + int64_t(row) * depth) : 1;
-    if (lanes_) lanes_[row] = longest_lane(codes_ + int64_t(row) * depth, depth);
+    if (!lanes_) return;
+    const uint8_t* codes = codes_ + int64_t(row) * depth;
+    lanes_[row] = longest_lane(codes, depth);
+    interleave(codes, depth, row - first, count, interleaved_ + int64_t(first) * depth);
   }
 
   // Memory stays busy all the while: a lone tile streams, and several share the next panel.
@@ -107,7 +115,8 @@ class Product {
         with_constant<kInt4TileRows>(
             count, [&](auto n) { int4_tile<n>(codes_ + at, depth, panel, ahead, sums); });
       } else if (shorts && shorts->fits(lanes_ + row, count)) {
-        with_constant<kTileRows>(count, [&](auto n) { shorts->tile<n>(codes_ + at, ahead, sums); });
+        with_constant<kTileRows>(count,
+                                 [&](auto n) { shorts->tile<n>(interleaved_ + at, ahead, sums); });
       } else {
         with_constant<kTileRows>(count, [&](auto n) {
           if (codes_) return int8_tile<n>(codes_ + at, depth, panel, int8, ahead, sums);
@@ -174,7 +183,9 @@ class Product {
   uint8_t* codes_ = nullptr;
   float* floats_ = nullptr;
   float* scales_;
-  float* lanes_ = nullptr;  // Each row's longest_lane, if sums may be short.
+  // If sums may be short: each row's longest_lane, and the codes again, interleaved.
+  float* lanes_ = nullptr;
+  uint8_t* interleaved_ = nullptr;
 };
 
 // The layer that followed this one last time, if any.

@@ -39,6 +39,17 @@ inline float longest_lane(const uint8_t* codes, int depth) {
   return uint16_t(~_mm_cvtsi128_si32(_mm_minpos_epu16(~_mm_move_epi64(longest))));
 }
 
+// Copies a row into its tile of `rows`, in the order that the tile reads: [quad][stripe][row][4].
+inline void interleave(const uint8_t* codes, int depth, int row, int rows, uint8_t* tile) {
+  const int stripe = depth / kStripes;
+  tile += 4 * row;
+  for (int at = 0; at < stripe; at += 4) {
+    UNROLL for (int s = 0; s < kStripes; ++s, tile += 4 * rows) {
+      std::memcpy(tile, codes + s * stripe + at, 4);
+    }
+  }
+}
+
 class ShortPanel {
  public:
   ShortPanel(const Panel& panel, const uint8_t* weights, int depth)
@@ -63,9 +74,10 @@ class ShortPanel {
     return double(*std::max_element(lanes, lanes + rows)) * longest_lane_ < 0x1p30;
   }
 
+  // `x` is interleaved.
   template <int kRows>
   [[gnu::noinline]] void tile(const uint8_t* x, Lookahead ahead, Sums* out) const {
-    const int64_t depth = depth_, stripe = depth / kStripes;
+    const int64_t stripe = int64_t(depth_) / kStripes * kPanelWidth;
     const uint8_t* weights = weights_;
     const Shorts* start = starts_;
     // The totals stay in memory, and leave the registers to the short sums.
@@ -74,26 +86,23 @@ class ShortPanel {
     };
     Ints totals[kRows][kTileVectors];
     UNROLL for (auto& row : totals) { UNROLL for (Ints& total : row) keep(total, Ints{}); }
-    for (const uint8_t* end = x + stripe; x < end; x += 4, weights += kQuadBytes) {
+    for (const uint8_t* end = weights + stripe; weights < end; weights += kQuadBytes) {
       UNROLL for (int i = 0; i < 4 * kStripes / Lookahead::kChannels; ++i) ahead.advance();
       Shorts sums[kRows][kTileVectors];
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = start[v];
       }
       start += kTileVectors;
-      const uint8_t *a = x, *from = weights;
       UNROLL for (int s = 0; s < kStripes; ++s) {
         Ints w[kTileVectors];
-        UNROLL for (int v = 0; v < kTileVectors; ++v) w[v] = load_as<Ints>(from + v * sizeof(Ints));
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          const Ints activations = load_as<int32_t>(a + r * depth) + Ints{};
+        UNROLL for (int v = 0; v < kTileVectors; ++v) w[v] =
+            load_as<Ints>(weights + s * stripe + v * sizeof(Ints));
+        UNROLL for (int r = 0; r < kRows; ++r, x += 4) {
+          const Ints activations = load_as<int32_t>(x) + Ints{};
           UNROLL for (int v = 0; v < kTileVectors; ++v) {
             sums[r][v] = dot2(sums[r][v], activations, w[v]);
           }
         }
-        a += stripe;
-        from += stripe * kPanelWidth;
-        asm("" : "+r"(a), "+r"(from));  // Or the compiler keeps 48 pointers, on the stack.
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kTileVectors; ++v) {
@@ -113,12 +122,52 @@ class ShortPanel {
   Shorts* starts_;  // Each lane starts from minus what kActivationOffset will add to it.
 };
 
+// The sum of a group's 32 bytes, in every lane.
+inline Ints group_sum(const uint8_t* x) {
+  __m256i sums = _mm256_sad_epu8(load_as<__m256i>(x), __m256i{});
+  sums += _mm256_shuffle_epi32(sums, 0b01001110);
+  sums += _mm256_permute2x128_si256(sums, sums, 1);
+  return Ints(_mm256_shuffle_epi32(sums, 0));
+}
+
+// Sixteen products with bare nibbles always fit. A group's step is applied as they are widened.
+template <int kRows>
+[[gnu::noinline]] void int4_tile(const uint8_t* x, int depth, const Panel& panel, Lookahead ahead,
+                                 Sums* out) {
+  Ints totals[kRows][kTileVectors] = {};
+  for (int group = 0; group < depth / kInt4Group; ++group, x += kInt4Group) {
+    UNROLL for (int i = 0; i < kInt4Group / Lookahead::kChannels; ++i) ahead.advance();
+    const uint8_t* run = panel.weights() + group / 2 * kInt4RunBytes;
+    const uint8_t* nibbles = run + (1 + group % 2 * 4) * kQuadBytes;
+    Shorts sums[kRows][kTileVectors] = {};
+    UNROLL for (int quad = 0; quad < kInt4Group / 4; ++quad) {
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        const auto both = load_as<Shorts>(nibbles + quad / 2 * kQuadBytes + v * sizeof(Ints));
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const Ints activations = load_as<int32_t>(x + r * depth + 4 * quad) + Ints{};
+          sums[r][v] = dot2(sums[r][v], activations, Ints(both >> quad % 2 * 4 & 0x0f0f));
+        }
+      }
+    }
+    UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      const Ints grid = load_as<Ints>(run + v * sizeof(Ints)) >> group % 2 * 16;
+      const Ints step = grid & 0xff, low = grid << 16 >> 24;
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        totals[r][v] += widen(sums[r][v], Shorts(step | step << 16)) +
+                        widen(Shorts(group_sum(x + r * depth)), Shorts(low));
+      }
+    }
+  }
+  finish(panel, totals, out);
+}
+
 #else
 
 // Elsewhere one instruction multiplies and widens, and there is nothing to gain.
 constexpr int kStripes = 0;
 
 inline float longest_lane(const uint8_t*, int) { return 0; }
+inline void interleave(const uint8_t*, int, int, int, uint8_t*) {}
 
 struct ShortPanel {
   ShortPanel(const Panel&, const uint8_t*, int) {}

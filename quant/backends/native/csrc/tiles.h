@@ -95,6 +95,7 @@ template <typename Use>
 // Steps and lows take registers too.
 constexpr int kInt4TileRows = kTileRows / 2;
 
+#if !defined(WARMSERVE_SHORT_SUMS)  // That has one of its own.
 template <int kRows>
 [[gnu::noinline]] void int4_tile(const uint8_t* x, int depth, const Panel& panel, Lookahead ahead,
                                  Sums* out) {
@@ -105,6 +106,7 @@ template <int kRows>
   });
   finish(panel, sums, out);
 }
+#endif
 
 // For many rows it pays to widen one panel into the core's cache, and run int8 tiles over that.
 inline void widen_int4(const Panel& panel, int depth, uint8_t* out) {

@@ -51,8 +51,8 @@ inline Shorts dot2(Shorts sum, Ints activations, Ints weights) {
   return sum;
 }
 
-inline Ints widen(Shorts sum) {
-  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+inline Ints widen(Shorts sum, Shorts factor = Shorts{} + 1) {
+  return Ints(_mm256_madd_epi16(__m256i(sum), __m256i(factor)));
 }
 
 #endif
