@@ -92,6 +92,11 @@ class Call:
         self._requests += requests
         self._bytes += size
 
+    @property
+    def size(self) -> int:
+        """The bytes that it has reserved."""
+        return self._bytes
+
     def release(self) -> None:
         self._admission.release(self._requests, self._bytes)
 

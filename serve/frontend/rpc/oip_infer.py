@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from serve.stubs import open_inference_pb2 as pb
 
 # A new version replaces the old under the same name, so clients always see this one.
 VERSION = "1"
+# A request this small is read sooner than it is handed to a thread.
+_INLINE_BYTES = 16 << 10
 
 SendPart = Callable[[pb.ModelInferResponse], Awaitable[None]]
 
@@ -35,7 +38,7 @@ async def infer(
         reply = _batch_reply(call, rows, ["logits", "embedding"], wanted, card.labels)
     else:
         names = [port.name for port in ports.inputs]
-        rows = await call.run(await call.decode(lambda: _rows(inputs, names)))
+        rows = await _run_tensors(call, inputs, names)
         reply = _batch_reply(call, rows, [port.name for port in ports.outputs], wanted, ())
     reply.parameters["queue_seconds"].double_param = call.timing.queue
     reply.parameters["compute_seconds"].double_param = call.timing.compute
@@ -52,7 +55,12 @@ async def _vision(call: Call, inputs: tensors.Inputs) -> list[Row]:
         raise InvalidArgument("Give exactly one of the inputs image and pixel_values")
     if "image" in inputs:
         return await call.run_images("image", inputs.strings("image"))
-    return await call.run(await call.decode(lambda: _rows(inputs, ["pixel_values"])))
+    return await _run_tensors(call, inputs, ["pixel_values"])
+
+
+async def _run_tensors(call: Call, inputs: tensors.Inputs, names: list[str]) -> list[Row]:
+    read = partial(_rows, inputs, names)
+    return await call.run(read() if call.size <= _INLINE_BYTES else await call.decode(read))
 
 
 def _rows(inputs: tensors.Inputs, names: list[str]) -> list[Row]:
