@@ -11,6 +11,8 @@ from loadtest.compare.scoreboard import Scoreboard
 from loadtest.loops import open_loop
 from loadtest.targets import open_target
 
+_ONE_BATCH_SECONDS = 0.1  # The answers of one batch arrive within this.
+
 
 def endurance(board: Scoreboard, count: int = 100_000) -> None:
     requests, steps = workloads.random_tensors(tiny.MODEL.inputs, {}), 4
@@ -27,9 +29,9 @@ def endurance(board: Scoreboard, count: int = 100_000) -> None:
 
 
 def overload(board: Scoreboard, model: str, pictures: list[bytes]) -> None:
-    requests, seconds = workloads.images(pictures), 12.0
+    requests, seconds = workloads.images(pictures), 18.0
     with served.serving(model) as server:
-        peak = partial(served.throughput, server.address, requests, 16, 4.0)
+        peak = partial(served.throughput, server.address, requests, 16, 6.0)
         rate, memory = 10 * peak(), {"at its peak": served.memory_megabytes(server)}
         flooded: list[float] = []
 
@@ -41,11 +43,9 @@ def overload(board: Scoreboard, model: str, pictures: list[bytes]) -> None:
                 await asyncio.sleep(seconds - 1)
                 flooded.append(await asyncio.to_thread(served.memory_megabytes, server))
                 record = await flooding
-            # Only while the flood lasts: the queue drains in peace afterwards.
-            return (
-                sum(1 for s in record.samples if s.reply and s.done < record.started + seconds)
-                / seconds
-            )
+            # The steady part: first the queue fills, and afterwards it drains in peace.
+            done = sorted(sample.done - record.started for sample in record.samples if sample.reply)
+            return _steady_rate([at for at in done if seconds / 3 < at < seconds])
 
         board.race(
             "Answers",
@@ -53,6 +53,12 @@ def overload(board: Scoreboard, model: str, pictures: list[bytes]) -> None:
             {"at its peak": peak, "at 10× that load": lambda: asyncio.run(flood())},
         )
         board.note("Memory", "MB", memory | {"late in a flood, at most": max(flooded)})
+
+
+def _steady_rate(times: list[float]) -> float:
+    """Answers come a batch at a time, so they are counted from the end of the first batch."""
+    later = [at for at in times if at > times[0] + _ONE_BATCH_SECONDS]
+    return len(later) / (times[-1] - times[-len(later) - 1])
 
 
 def replicas(board: Scoreboard, model: str, pictures: list[bytes]) -> None:
