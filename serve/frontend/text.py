@@ -91,11 +91,15 @@ class Generation:
         self.cached_tokens = 0
         self._call = call
         self._stops = StopScanner(parameters.stop)
-        if parameters.prompt_logprobs is not None:  # They weigh far more than the request did.
-            call.reserve(size=len(prompt) * (parameters.prompt_logprobs + 1) * _LOGPROB_BYTES)
-        self._request = TextRequest(
-            call.id, prompt, parameters.resolve(len(prompt), text_card(call))
-        )
+        sampling = parameters.resolve(len(prompt), text_card(call))
+        # Log-probabilities weigh far more than the request did.
+        for tokens, alternatives in [
+            (len(prompt), sampling.prompt_logprobs),
+            (sampling.max_tokens, sampling.logprobs),
+        ]:
+            if alternatives is not None:
+                call.reserve(size=tokens * (alternatives + 1) * _LOGPROB_BYTES)
+        self._request = TextRequest(call.id, prompt, sampling)
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """The text as it grows. Closing this cancels it, and so does a stop string."""

@@ -3,6 +3,7 @@
 import io
 import random
 import re
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def onednn(tiny_vit, tiny_llama, tmp_path_factory):
     config = tmp_path_factory.mktemp("onednn") / "config.yaml"
     config.write_text(
         f"max_batch: 4\nmax_step_tokens: 8\nmodels:\n  vit: {tiny_vit}\n  llama: {tiny_llama}\n"
-        f"  cold: {{source: {tiny_vit}, warm: 1}}"
+        f"  cold: {{source: {tiny_vit}, warm: 1, hang_timeout: 5}}"
     )
     with start_server("--config", config, "--backend=onednn", ready=False) as server:
         server.wait_for_log("starting")
@@ -54,7 +55,16 @@ def test_an_unwarmed_batch_is_seen_once_and_explained(onednn):
     with Client(onednn.address, timeout=600) as client:
         client.classify(picture(), model="cold")
         assert surprises(onednn, "cold") == (0, 0)
-        client.classify([picture()] * 4, model="cold")
+        with ThreadPoolExecutor(1) as thread:
+            compiling = thread.submit(client.classify, [picture()] * 4, model="cold")
+            answers = 0
+            while not compiling.done():
+                urllib.request.urlopen(f"{onednn.http_url}/readyz", timeout=60).close()
+                client.classify(picture(), model="vit")
+                answers += 1
+        assert len(compiling.result().results) == 4
+        assert answers > 3, "probes and other models answer during a compile"
+        assert "hang_timeout" not in onednn.log()
         recompiles, misses = surprises(onednn, "cold")
         assert recompiles > 0
         assert misses > 0

@@ -110,6 +110,8 @@ def test_bytes_are_bounded(guarded):
             client.generate("x" * 600_000)
         with pytest.raises(ResourceExhausted, match="1048576"):
             client.generate("x" * 1_100_000)
+        with pytest.raises(ResourceExhausted, match="max_queue_bytes"):
+            client.generate("x", max_tokens=200, logprobs=20)
     assert guarded.http("/v1/completions", {"prompt": "x" * 600_000})[0] == 429
     assert guarded.http("/v1/completions", {"prompt": "x" * 1_100_000})[0] == 413
 
