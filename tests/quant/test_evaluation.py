@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from quant.errors import InputError
-from quant.evaluation import evaluate_pictures, evaluate_text
+from quant.evaluation import evaluate_pictures, evaluate_text, kl_divergence
 from quant.runners.vision import VisionRunner
 from quant.samples import read_pictures, read_text, text_windows
 from quant.source import Source
@@ -127,3 +128,8 @@ def test_a_folder_of_photos_may_hold_other_things(tiny_vit, tmp_path, caplog):
     assert read_pictures(tmp_path, preprocessing, 9).shape == (2, 3, 32, 32)
     assert "broken.png' is left out" in caplog.text
     assert "._a" not in caplog.text
+
+
+def test_kl_is_that_of_the_softmaxes():
+    truth, other = torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0.25, 0.75]]).log() + 7
+    assert float(kl_divergence(truth, other)) == pytest.approx(0.5 * math.log(4 / 3), abs=1e-6)

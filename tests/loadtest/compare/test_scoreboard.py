@@ -1,7 +1,6 @@
 import json
 import os
 
-import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -10,7 +9,7 @@ from loadtest.compare import scoreboard
 from loadtest.compare.isolation import in_new_process, isolated
 from loadtest.compare.llama_cpp import LlamaCpp
 from loadtest.compare.scoreboard import Scoreboard, fastest
-from loadtest.compare.vision import mean_kl
+from loadtest.compare.stress import _steady_rate
 from loadtest.errors import LoadTestError
 from quant import system
 
@@ -50,9 +49,9 @@ def test_contenders_live_in_processes_of_their_own():
         assert remote.pop() == 3
 
 
-def test_kl_is_that_of_the_softmaxes():
-    truth, other = np.log([[0.5, 0.5]]), np.log([[0.25, 0.75]]) + 7
-    assert mean_kl(truth, other) == pytest.approx(0.5 * np.log(4 / 3))
+def test_a_steady_rate_does_not_depend_on_where_the_window_cuts_the_batches():
+    batches = [second + row / 1000 for second in range(1, 5) for row in range(8)]
+    assert _steady_rate(batches) == _steady_rate(batches[5:]) == pytest.approx(8)
 
 
 def test_a_llama_cpp_without_vector_code_is_refused(tmp_path, monkeypatch):
