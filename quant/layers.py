@@ -79,6 +79,9 @@ class Layer:
     gated: bool = False
     table: bool = False  # Its rows are also looked up, as embeddings.
     scheme: Scheme = "none"
+    # Under w8a8: its activations take steps, where a back end has them. That trades a tenth of
+    # the product's speed for accuracy.
+    stepped: bool = False
 
     @property
     def in_features(self) -> int:

@@ -1,8 +1,10 @@
 """From a model's files to layers on a back end, one layer at a time."""
 
 import ctypes
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -61,8 +63,20 @@ def model_recipe(source: Source, runtime: Runtime) -> Recipe:
     if source.scheme(options) != runtime.scheme:
         raise ValueError(f"{source.name} is a checkpoint: pass it to the Runtime as `source`")
     if source.checkpoint:
-        return checkpoint_recipe(source, runtime.scheme, options.cache_dir)
-    return quantized(float_recipe(source), runtime.scheme, options.skip)
+        recipe = checkpoint_recipe(source, runtime.scheme, options.cache_dir)
+    else:
+        recipe = quantized(float_recipe(source), runtime.scheme, options.skip)
+    # Decoders feel coarse activations, and vision models hardly do.
+    return _stepped(recipe) if source.kind == "text" else recipe
+
+
+def _stepped(recipe: Recipe) -> Recipe:
+    def make(name: str) -> Layer | Tensor:
+        part = recipe[name]()
+        return replace(part, stepped=part.scheme == "w8a8") if isinstance(part, Layer) else part
+
+    # Behind them, a checkpoint's recipe has an error of its own for a part that is missing.
+    return ChainMap({name: partial(make, name) for name in recipe}, recipe)  # type: ignore[arg-type]
 
 
 class LoadedParts:

@@ -1,6 +1,7 @@
 """The operators that models are made of. `reference` defines their right answers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -97,6 +98,8 @@ class Backend(ABC):
     instruction_set: str
     # Activations are rounded to within this, by one scale for each token.
     activation_limit = 127
+    # In a stepped layer, each run of the rotation counts in up to this many times that scale.
+    activation_steps = 1
     device = torch.device("cpu")
     dtype = torch.float32  # Of the values between operators.
     captures = False  # Whether its operators can be replayed as a CUDA graph.
@@ -116,6 +119,14 @@ class Backend(ABC):
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    def encoder_stack(self, blocks: Sequence[nn.Module], heads: int) -> nn.Module | None:
+        """These `vision.Block`s, which keep all their tokens, as one operator, if there is one."""
+        return None
+
+    def decoder_stack(self, blocks: Sequence[nn.Module], rope: Tensor | None) -> nn.Module | None:
+        """A `decoder.Run` of these blocks as one operator, if there is one."""
+        return None
 
     def compile_arguments(self) -> dict[str, Any]:
         """`backend` and Inductor's `options`, for torch.compile."""

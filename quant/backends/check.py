@@ -1,6 +1,7 @@
 """Checks a back end against `reference`, on the values at which integer kernels go wrong."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ _ROWS, _DEPTH = 70, 256  # Rows fill no whole number of any back end's tiles.
 @torch.inference_mode()
 def check(backend: Backend, scheme: Scheme) -> None:
     """Raises BackendError if an operator that `scheme` needs gives a wrong answer."""
-    reference = ReferenceBackend(backend.activation_limit)
+    reference = ReferenceBackend.rounding_as(backend)
     tolerance = max(1e-3, 2 * torch.finfo(backend.dtype).eps)
     for (what, expected), (_, actual) in zip(
         _answers(reference, scheme), _answers(backend, scheme), strict=True
@@ -48,9 +49,10 @@ def _answers(backend: Backend, scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
     # Heads and embeddings stay in int8 under w4a8.
     needed: tuple[Scheme, ...] = ("w4a8", "w8a8") if scheme == "w4a8" else (scheme,)
     for each in needed:
-        linear = backend.linear(_layer(weights, each))
-        for rows in (1, len(x)):
-            yield f"{each} product", linear(placed(x[:rows]))
+        for stepped in (False, True) if each == "w8a8" else (False,):
+            linear = backend.linear(replace(_layer(weights, each), stepped=stepped))
+            for rows in (1, len(x)):
+                yield f"{each} product", linear(placed(x[:rows]))
 
     yield "attention", backend.attention(placed(_coarse(random, 2, 19, 3 * 64)), 2, 19)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Linear, PagedAttention, Step
 from quant.layers import Activation, Int4Codes, Layer
-from quant.rotation import mix, rotate
+from quant.rotation import RUN, mix, rotate
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -23,10 +23,17 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def quantize_tokens(x: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """Whole numbers within `limit`, and the scale [..., 1] of each token."""
-    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / limit
-    return (x / scale).round(), scale
+def quantize_tokens(x: Tensor, limit: int, steps: int = 1) -> tuple[Tensor, Tensor]:
+    """Whole numbers, and the scale [..., 1] of each token.
+
+    Each run's numbers are at most `limit` times its step, the least of 1 to `steps` that serves.
+    """
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (limit * steps)
+    if steps == 1:
+        return (x / scale).round(), scale
+    runs = (x / scale).unflatten(-1, (-1, RUN))
+    step = (runs.abs().amax(-1, keepdim=True) / limit).ceil().clamp(1, steps)
+    return ((runs / step).round() * step).flatten(-2), scale
 
 
 class ReferenceLinear(Linear):
@@ -38,11 +45,13 @@ class ReferenceLinear(Linear):
     bias: Tensor | None
     norm_weight: Tensor
     norm_bias: Tensor | None
+    activation_steps = 1  # For modules that were pickled without it.
 
-    def __init__(self, layer: Layer, activation_limit: int) -> None:
+    def __init__(self, layer: Layer, activation_limit: int, activation_steps: int = 1) -> None:
         super().__init__(layer.in_features, layer.out_features)
         self.scheme, self.activation, self.gated = layer.scheme, layer.activation, layer.gated
         self.activation_limit = activation_limit
+        self.activation_steps = activation_steps if layer.stepped else 1
         self.norm = layer.norm and layer.norm.kind
         self.eps = layer.norm.eps if layer.norm else 0.0
         weight = layer.weight
@@ -70,7 +79,9 @@ class ReferenceLinear(Linear):
         elif self.scheme == "w8":
             y = self.product(rotate(x, self.channel_scale)) * self.scale
         else:
-            codes, scale = quantize_tokens(rotate(x, self.channel_scale), self.activation_limit)
+            codes, scale = quantize_tokens(
+                rotate(x, self.channel_scale), self.activation_limit, self.activation_steps
+            )
             y = self.product(codes) * (scale * self.scale)
         if self.bias is not None:
             y = y + self.bias
@@ -178,8 +189,14 @@ class ReferenceBackend(Backend):
         self.activation_limit = activation_limit
         self.device = device or self.device
 
+    @staticmethod
+    def rounding_as(backend: Backend) -> "ReferenceBackend":
+        reference = ReferenceBackend(backend.activation_limit)
+        reference.activation_steps = backend.activation_steps
+        return reference
+
     def linear(self, layer: Layer) -> Linear:
-        return ReferenceLinear(layer, self.activation_limit).to(self.device)
+        return ReferenceLinear(layer, self.activation_limit, self.activation_steps).to(self.device)
 
     def paged_attention(
         self, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from quant.backends.base import BLOCK_SIZE
 from quant.events import Padded
@@ -19,8 +19,8 @@ from quant.source import Source
 
 __all__ = ["BLOCK_SIZE", "Chunk", "DecoderRunner"]
 
-# Blocks in one graph, at most. Longer runs start more slowly, and shorter ones enter more graphs
-# in each step; docs/performance.md has the measurement.
+# Blocks in one graph, at most, where no one operator runs them all. Longer runs start more slowly,
+# and shorter ones enter more graphs in each step; docs/performance.md has the measurement.
 RUN_BLOCKS = 10
 _MOST_HEAD_ROWS = 64
 
@@ -63,16 +63,12 @@ class DecoderRunner:
             self._ends = Ends(config, parts)
             blocks = [Block(config, parts, i, num_blocks) for i in range(config.num_layers)]
         self.weight_bytes = parts.weight_bytes
-        length = _run_length(len(blocks))
-        runs = [Run(blocks[at : at + length], rope) for at in range(0, len(blocks), length)]
+        stack = runtime.backend.decoder_stack(blocks, rope)
+        runs = [stack] if stack else _runs(blocks, rope)
         # A CUDA graph takes the whole step. On a CPU one more graph costs more than it saves.
         self._captured = runtime.backend.captures
         chain = [Embedding(self._ends), *runs] if self._captured else runs
         self._body = runtime.compile(chain, cache, len(self.token_buckets))
-        # A lone token feels each graph's entry most, so its bucket repays a graph of all blocks.
-        self._lone = self._body
-        if len(runs) > 1 and not self._captured:
-            self._lone = runtime.compile([Run(blocks, rope)], cache, 1)
         self._head = runtime.compile([self._ends], cache, len(self.head_buckets))
 
         # A step's description is written here in place, through numpy, which is quick at it.
@@ -133,8 +129,7 @@ class DecoderRunner:
         if self._captured:
             return self._body(*self._inputs[bucket])
         tokens, positions, *rest = [tensor.to(self._device) for tensor in self._inputs[bucket]]
-        body = self._lone if bucket == 1 else self._body
-        return body(self._ends.embed(tokens, positions), positions, *rest)
+        return self._body(self._ends.embed(tokens, positions), positions, *rest)
 
     def _bucket(self, buckets: tuple[int, ...], count: int) -> int:
         bucket = buckets[bisect_left(buckets, count)]
@@ -143,7 +138,8 @@ class DecoderRunner:
         return bucket
 
 
-def _run_length(blocks: int) -> int:
+def _runs(blocks: Sequence[Block], rope: Tensor | None) -> list[nn.Module]:
     """Runs of equal length share their graphs, so a divisor is best unless it is very short."""
-    divisors = (n for n in range(RUN_BLOCKS, RUN_BLOCKS // 3, -1) if blocks % n == 0)
-    return next(divisors, RUN_BLOCKS)
+    divisors = (n for n in range(RUN_BLOCKS, RUN_BLOCKS // 3, -1) if len(blocks) % n == 0)
+    length = next(divisors, RUN_BLOCKS)
+    return [Run(blocks[at : at + length], rope) for at in range(0, len(blocks), length)]

@@ -20,7 +20,8 @@ class VisionRunner:
         self.preprocessing = config.preprocessing
         with load(source, runtime) as (parts, cache):
             blocks = [Block(config, parts, i, config.tokens) for i in range(config.num_layers - 1)]
-            model = nn.Sequential(Stem(config, parts), *blocks, Tail(config, parts, pooling))
+            body = runtime.backend.encoder_stack(blocks, config.heads) or nn.Sequential(*blocks)
+            model = nn.Sequential(Stem(config, parts), body, Tail(config, parts, pooling))
         self.weight_bytes = parts.weight_bytes
         # A CUDA graph copies its inputs to the GPU itself.
         self._device = "cpu" if runtime.backend.captures else runtime.device

@@ -20,7 +20,7 @@ from quant.errors import BackendError
 from quant.layers import Layer, Norm, QuantizedWeight
 from quant.models.rope import Rope
 from quant.options import LoadOptions
-from quant.rotation import mix
+from quant.rotation import RUN, mix
 from quant.schemes import quantize_layer
 
 SCHEMES = ["none", "w8", "w8a8", "w4a8"]
@@ -62,7 +62,8 @@ def layers(draw):
         draw(st.sampled_from(list(ACTIVATIONS))),
         gated,
     )
-    return quantize_layer(layer, draw(st.sampled_from(SCHEMES)))
+    scheme, stepped = draw(st.sampled_from([*((s, False) for s in SCHEMES), ("w8a8", True)]))
+    return replace(quantize_layer(layer, scheme), stepped=stepped)
 
 
 @settings(max_examples=120)
@@ -74,7 +75,7 @@ def layers(draw):
 def test_linear_of_any_size_matches_the_reference(backend, layer, rows, residual):
     x = torch.randn(rows, layer.in_features)
     added = torch.randn(rows, layer.out_features) if residual else None
-    expected = ReferenceBackend(backend.activation_limit).linear(layer)(x, added)
+    expected = ReferenceBackend.rounding_as(backend).linear(layer)(x, added)
     errors = ((backend.linear(layer)(x, added) - expected).abs() / (1 + expected.abs())).amax(1)
     # An activation within a float's last bit of a tie may round the other way, in a rare row.
     allowed = 1 + rows // 25 if layer.scheme in ("w8a8", "w4a8") else 0
@@ -115,10 +116,38 @@ def test_sums_at_the_edge_of_16_bits_are_exact(native, depth, place, activation,
     torch.testing.assert_close(y, x @ codes.float().T, atol=0.5, rtol=0)
 
 
-@pytest.mark.parametrize("scheme", ["none", "w8", "w8a8"])
-def test_a_table_gives_back_its_rows(backend, scheme):
+@settings(max_examples=150)
+@given(
+    place=st.integers(0, 1000),
+    activation=st.sampled_from([-63, -33, -32, 32, 33, 63]),
+    weight=st.sampled_from([-127, -66, -65, 65, 66, 127]),
+)
+def test_stepped_sums_at_the_edge_of_16_bits_are_exact(native, place, activation, weight):
+    """The same for a lane of stepped_sums.h."""
+    lane = torch.zeros(12, 4, 2, 2, dtype=torch.bool)
+    lane[place % 12, :, place // 12 % 2] = True
+    lane = lane.flatten()
+    x, codes = torch.zeros(20, 192), torch.zeros(40, 192, dtype=torch.int8)
+    x[:, lane.nonzero()[0] - RUN] = native.activation_limit * native.activation_steps
+    x[place % 20, lane], codes[place % 40, lane] = activation, weight
+    quantized = QuantizedWeight(codes, torch.ones(40), torch.ones(192), 192)
+    y = native.linear(Layer(quantized, scheme="w8a8", stepped=True))(mix(x))
+    torch.testing.assert_close(y, x @ codes.float().T, atol=0.5, rtol=0)
+
+
+def test_beside_an_outlier_a_stepped_layer_is_as_good_as_eight_bits(native):
+    torch.manual_seed(0)
+    layer, x = quantize_layer(Layer(torch.randn(64, 1024)), "w8a8"), torch.randn(50, 1024)
+    x[:, 5] = 100
+    exact, layer = x @ layer.weight.dequantize().T, replace(layer, stepped=True)
+    error, eight_bits = ((b.linear(layer)(x) - exact).norm() for b in (native, ReferenceBackend()))
+    assert error < 1.05 * eight_bits
+
+
+@pytest.mark.parametrize(("scheme", "stepped"), [("none", 0), ("w8", 0), ("w8a8", 0), ("w8a8", 1)])
+def test_a_table_gives_back_its_rows(backend, scheme, stepped):
     weight, ids = torch.randn(77, 100), torch.tensor([76, 0, 33], dtype=torch.int32)
-    table = backend.linear(quantize_layer(Layer(weight, table=True), scheme))
+    table = backend.linear(quantize_layer(Layer(weight, table=True, stepped=stepped), scheme))
     torch.testing.assert_close(table.lookup(ids), weight[ids], atol=0.04, rtol=0)
     with pytest.raises(IndexError):
         table.lookup(ids + 1)

@@ -1,15 +1,17 @@
 """The native kernels behind the operator contract."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quant import system
 from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Linear, PagedAttention, Step
 from quant.backends.native import build
 from quant.backends.native.pack import Target, features_of, pack
+from quant.backends.native.stacks import DecoderStack, EncoderStack
 from quant.errors import BackendError
 from quant.layers import Layer
 from quant.options import default_cache_dir
@@ -80,6 +82,7 @@ class NativeBackend(Backend):
             _register_shapes(self._ops)
         self._target = Target(*self._ops.target())
         self.activation_limit = self._target.activation_limit
+        self.activation_steps = self._target.activation_steps
 
     def pack(self, layer: Layer) -> Tensor:
         """The whole layer as bytes, which can be stored and mapped."""
@@ -102,6 +105,12 @@ class NativeBackend(Backend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return self._ops.layer_norm.default(x, weight, bias, eps)
 
+    def encoder_stack(self, blocks: Sequence[nn.Module], heads: int) -> nn.Module | None:
+        return EncoderStack(self._ops, blocks, heads) if blocks else None
+
+    def decoder_stack(self, blocks: Sequence[nn.Module], rope: Tensor | None) -> nn.Module:
+        return DecoderStack(self._ops, blocks, rope)
+
     def compile_arguments(self) -> dict[str, Any]:
         # Small loops between our operators are not worth waking OpenMP's threads beside our own.
         return {"backend": "inductor", "options": {"cpp.min_chunk_size": 1 << 20}}
@@ -114,9 +123,8 @@ def _register_shapes(ops: Any) -> None:
     def _(x: Tensor, packed: Tensor, residual: Tensor | None, out_features: int) -> Tensor:
         return x.new_empty(*x.shape[:-1], out_features)
 
-    @torch.library.register_fake(ops.layer_norm.default)
-    def _(x: Tensor, *rest: Any) -> Tensor:
-        return x.new_empty(x.shape)
+    for op in (ops.layer_norm, ops.encoder_stack, ops.decoder_stack):
+        torch.library.register_fake(op.default, lambda x, *rest: x.new_empty(x.shape))
 
     @torch.library.register_fake(ops.attention.default)
     def _(qkv: Tensor, heads: int, queries: int) -> Tensor:

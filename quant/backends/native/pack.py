@@ -1,6 +1,7 @@
 """Writes a layer as the run of bytes that csrc/layout.h draws."""
 
 import struct
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,11 @@ from quant.layers import Int4Codes, Layer
 from quant.rotation import RUN, padded
 
 # In the order of the enums of csrc/kernels.h.
-_FORMATS = ("none", "w8", "w8a8", "w4a8")
+_FORMATS = ("none", "w8", "w8a8", "w4a8", "stepped")
 _NORMS = (None, "layer", "rms")
 _ACTIVATIONS = ("none", "gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
 _HEADER = struct.Struct("=6if36x")
+_WEIGHT_OFFSET = 128
 _SLICE_VALUES = 1 << 22  # Packed at a time, to bound the temporary copies.
 
 
@@ -23,6 +25,7 @@ class Target(NamedTuple):
     activation_limit: int
     activation_offset: int
     stripes: int
+    activation_steps: int
 
 
 def features_of(packed: Tensor) -> tuple[int, int]:
@@ -32,6 +35,7 @@ def features_of(packed: Tensor) -> tuple[int, int]:
 
 
 def pack(layer: Layer, target: Target) -> Tensor:
+    layer = replace(layer, stepped=layer.stepped and target.activation_steps > 1)
     columns = _columns(layer, target.panel_width)
     head, first = _head(layer), _panels(layer, columns[:1], target)
     packed = torch.empty(len(head) + len(columns) * first.numel(), dtype=torch.uint8)
@@ -46,7 +50,7 @@ def pack(layer: Layer, target: Target) -> Tensor:
 def _head(layer: Layer) -> Tensor:
     norm, depth = layer.norm, padded(layer.in_features)
     header = _HEADER.pack(
-        _FORMATS.index(layer.scheme),
+        _FORMATS.index("stepped" if layer.stepped else layer.scheme),
         layer.in_features,
         layer.out_features,
         _ACTIVATIONS.index(layer.activation),
@@ -86,18 +90,25 @@ def _panels(layer: Layer, columns: Tensor, target: Target) -> Tensor:
             codes, body = int4.widen().unflatten(0, columns.shape), _int4_body(int4, columns.shape)
         else:
             codes = weight.codes[columns]
-            body = codes.view(torch.int32).transpose(1, 2)
+            stored = codes.view(torch.uint8) + _WEIGHT_OFFSET if layer.stepped else codes
+            body = stored.view(torch.int32).transpose(1, 2)
         sums = codes.sum(-1, dtype=torch.int32)
-        if target.stripes:
-            lanes = _longest_lanes(codes, target.stripes)
+        if layer.stepped:
+            lanes = _longest_lanes(codes.unflatten(-1, (-1, 4, 4)))
+        elif target.stripes:
+            lanes = _longest_lanes(codes.unflatten(-1, (1, target.stripes, -1)))
     parts = (scale, bias, sums * target.activation_offset, lanes, body)
     return torch.cat([_bytes(part) for part in parts], 1)
 
 
-def _longest_lanes(codes: Tensor, stripes: int) -> Tensor:
-    """The squared length of each column's longest lane, as csrc/short_sums.h defines it."""
-    squares = codes.float().square_().unflatten(-1, (stripes, -1)).sum(-2)
-    return (squares[..., 0::2] + squares[..., 1::2]).amax(-1)
+def _longest_lanes(codes: Tensor) -> Tensor:
+    """The squared length of each column's longest lane, for sums in 16 bits.
+
+    `codes` is [panels, width, groups, strips, channels]. A lane takes the same two neighbouring
+    channels from each strip of one group.
+    """
+    squares = codes.float().square_().sum(-2)
+    return (squares[..., 0::2] + squares[..., 1::2]).amax((-2, -1))
 
 
 def _int4_body(codes: Int4Codes, shape: torch.Size) -> Tensor:

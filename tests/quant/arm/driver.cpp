@@ -47,8 +47,8 @@ int main(int, char** argv) {
   const auto at = [&](int index) { return Argument{argv[2 + index]}; };
   if (command == "target") {
     const Target built = target();
-    std::printf("%s %d %d %d %d\n", built.name, built.panel_width, built.activation_limit,
-                built.activation_offset, built.stripes);
+    std::printf("%s %d %d %d %d %d\n", built.name, built.panel_width, built.activation_limit,
+                built.activation_offset, built.stripes, built.activation_steps);
   } else if (command == "linear") {
     const Layer* layer = at(0);
     linear(*layer, at(1), at(2), at(3), int(at(4)), kThreads);

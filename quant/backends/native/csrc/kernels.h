@@ -15,7 +15,7 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // The orders of these enums are those of pack.py.
-enum class Format : int32_t { kFloat, kW8, kW8A8, kW4A8 };
+enum class Format : int32_t { kFloat, kW8, kW8A8, kW4A8, kStepped };
 enum class Norm : int32_t { kNone, kLayer, kRms };
 enum class Activation : int32_t { kNone, kGelu, kGeluTanh, kQuickGelu, kRelu, kSilu };
 
@@ -36,7 +36,8 @@ struct Target {
   int panel_width;
   int activation_limit;
   int activation_offset;
-  int stripes;  // Of short_sums.h, or 0.
+  int stripes;           // Of short_sums.h, or 0.
+  int activation_steps;  // Of stepped_sums.h, or 1.
 };
 Target target();
 

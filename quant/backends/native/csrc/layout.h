@@ -16,7 +16,10 @@
 //             [width][step, low, step, low]   of this run's two groups of 32 channels
 //             [8][width][4]                   low nibbles: four channels; high: the next four
 //
-// An int4 weight stands for the int8 weight low + step * nibble.
+// An int4 weight stands for the int8 weight low + step * nibble. A stepped layer is w8a8 for
+// stepped_sums.h, and each of its bytes is a weight plus kWeightOffset.
+//
+// Users keep these bytes in the state_dict of a quantized module, so no format may change.
 #pragma once
 
 #include "kernels.h"
@@ -26,6 +29,7 @@ namespace warmserve {
 
 constexpr int kPanelWidth = kTileVectors * kLanes;
 constexpr int kQuadBytes = 4 * kPanelWidth;  // Four int8 channels of a panel.
+constexpr int kWeightOffset = 128;
 constexpr int kInt4Group = 32;
 constexpr int kInt4RunBytes = 9 * kQuadBytes;
 
@@ -33,7 +37,7 @@ struct Panel {
   Floats scale[kTileVectors];
   Floats bias[kTileVectors];
   Ints correction[kTileVectors];      // What kActivationOffset adds to each column's sum.
-  Floats longest_lane[kTileVectors];  // Squared, for short_sums.h.
+  Floats longest_lane[kTileVectors];  // Squared, for 16-bit sums.
 
   const uint8_t* weights() const { return reinterpret_cast<const uint8_t*>(this + 1); }
 };

@@ -12,6 +12,7 @@
 #include "prologue.h"
 #include "scratch.h"
 #include "short_sums.h"
+#include "stepped_sums.h"
 #include "tiles.h"
 
 namespace warmserve {
@@ -26,10 +27,18 @@ constexpr int kSliceRows = 512;
 class Product {
  public:
   Product(const Layer& layer, const float* x, const float* residual, float* y, int rows)
-      : layer_(layer), layout_(layer), x_(x), residual_(residual), y_(y), rows_(rows) {
+      : layer_(layer),
+        layout_(layer),
+        x_(x),
+        residual_(residual),
+        y_(y),
+        rows_(rows),
+        tiles_(ceil_div(rows, kTileRows)) {
     thread_local Scratch prepared, scales, interleaved;
     const size_t values = size_t(rows) * layout_.depth;
-    if (layer.format == Format::kW8A8 || layer.format == Format::kW4A8) {
+    if (layer.format == Format::kStepped) {
+      runs_ = prepared.reserve<SteppedRun>(tiles_ * layout_.depth / kRotation);
+    } else if (layer.format == Format::kW8A8 || layer.format == Format::kW4A8) {
       codes_ = prepared.reserve<uint8_t>(values);
     } else {
       floats_ = prepared.reserve<float>(values);
@@ -43,21 +52,24 @@ class Product {
   }
 
   void run(int threads) const {
-    const int tiles = ceil_div(rows_, kTileRows), bands = ceil_div(rows_, kBandRows);
+    const int bands = ceil_div(rows_, kBandRows);
     if (rows_ * layout_.panels * layout_.panel_bytes < kWorthSharing) threads = 1;
-    parallel_for(tiles, threads, [=, this](int tile) {
-      const int first = rows_ * tile / tiles, end = rows_ * (tile + 1) / tiles;
-      for (int row = first; row < end; ++row) prepare(row, first, end - first);
+    parallel_for(tiles_, threads, [this](int tile) {
+      for (int row = first_row(tile); row < first_row(tile + 1); ++row) prepare(row, tile);
     });
     parallel_for(layout_.panels * bands, threads, [=, this](int task) {
       const int band = task % bands;
-      multiply(task / bands, tiles * band / bands, tiles * (band + 1) / bands, tiles);
+      multiply(task / bands, tiles_ * band / bands, tiles_ * (band + 1) / bands);
     });
   }
 
  private:
-  // The row belongs to the tile of `count` rows from `first` on.
-  void prepare(int row, int first, int count) const {
+  // The tiles share the rows evenly.
+  int first_row(int tile) const { return rows_ * tile / tiles_; }
+
+  SteppedRun* runs_of(int tile) const { return runs_ + tile * (layout_.depth / kRotation); }
+
+  void prepare(int row, int tile) const {
     thread_local Scratch scratch;
     const int width = layer_.in_features, depth = layout_.depth;
     const float* x = x_ + int64_t(row) * width;
@@ -75,6 +87,11 @@ class Product {
     std::fill(work + width, work + depth, 0.0f);
     const float peak =
         layer_.format == Format::kFloat ? 0 : rotate(x, layout_.factors, depth, work);
+    const int first = first_row(tile), count = first_row(tile + 1) - first;
+    if (runs_) {
+      scales_[row] = SteppedRun::put(work, depth, peak, row - first, runs_of(tile));
+      return;
+    }
     scales_[row] = codes_ ? quantize(work, depth, peak, codes_ + int64_t(row) * depth) : 1;
     if (!lanes_) return;
     const uint8_t* codes = codes_ + int64_t(row) * depth;
@@ -83,16 +100,16 @@ class Product {
   }
 
   // Memory stays busy all the while: a lone tile streams, and several share the next panel.
-  Lookahead lookahead(int index, int tile, int tiles) const {
+  Lookahead lookahead(int index, int tile) const {
     const int advances = layout_.depth / Lookahead::kChannels;
-    const int lines = ceil_div(layout_.panel_bytes - sizeof(Panel), kCacheLine * advances * tiles);
-    if (tiles == 1) return {layout_.panel(index).weights() + kStreamAhead, lines};
+    const int lines = ceil_div(layout_.panel_bytes - sizeof(Panel), kCacheLine * advances * tiles_);
+    if (tiles_ == 1) return {layout_.panel(index).weights() + kStreamAhead, lines};
     const int64_t offset = int64_t(tile) * lines * advances * kCacheLine;
     return {layout_.panel(index + 1).weights() + offset, offset < layout_.panel_bytes ? lines : 0};
   }
 
-  // Tiles `first` to `last`, of the `tiles` that share the rows evenly, against one panel.
-  void multiply(int index, int first, int last, int tiles) const {
+  // Tiles `first` to `last` against one panel.
+  void multiply(int index, int first, int last) const {
     const Panel& panel = layout_.panel(index);
     const int depth = layout_.depth;
     const bool int4 = layer_.format == Format::kW4A8 && rows_ <= kInt4TileRows;
@@ -106,9 +123,9 @@ class Product {
     std::optional<ShortPanel> shorts;
     if (lanes_) shorts.emplace(panel, int8, depth);
     for (int tile = first; tile < last; ++tile) {
-      const int row = rows_ * tile / tiles, count = rows_ * (tile + 1) / tiles - row;
+      const int row = first_row(tile), count = first_row(tile + 1) - row;
       const int64_t at = int64_t(row) * depth;
-      const Lookahead ahead = lookahead(index, tile, tiles);
+      const Lookahead ahead = lookahead(index, tile);
       fetch_outputs(index, row, count);
       Sums sums[kTileRows];
       if (int4) {
@@ -119,6 +136,7 @@ class Product {
                                  [&](auto n) { shorts->tile<n>(interleaved_ + at, ahead, sums); });
       } else {
         with_constant<kTileRows>(count, [&](auto n) {
+          if (runs_) return SteppedRun::tile<n>(runs_of(tile), depth, panel, ahead, sums);
           if (codes_) return int8_tile<n>(codes_ + at, depth, panel, int8, ahead, sums);
           if (layer_.format == Format::kW8) {
             return float_tile<n, true>(floats_ + at, depth, panel, ahead, sums);
@@ -178,8 +196,9 @@ class Product {
   const float* const x_;
   const float* const residual_;
   float* const y_;
-  const int rows_;
-  // The prepared rows are in one of these two.
+  const int rows_, tiles_;
+  // The prepared rows are in one of these three.
+  SteppedRun* runs_ = nullptr;
   uint8_t* codes_ = nullptr;
   float* floats_ = nullptr;
   float* scales_;
@@ -201,7 +220,8 @@ Span successor(const Layer& layer) {
 }  // namespace
 
 Target target() {
-  return {kInstructionSet, kPanelWidth, kActivationLimit, kActivationOffset, kStripes};
+  return {kInstructionSet,   kPanelWidth, kActivationLimit,
+          kActivationOffset, kStripes,    kActivationSteps};
 }
 
 int64_t packed_bytes(const Layer& layer) { return Layout(layer).bytes(); }
@@ -229,9 +249,12 @@ void weight_row(const Layer& layer, int64_t id, float* y) {
   }
   thread_local Scratch scratch;
   float* row = scratch.reserve<float>(layout.depth);
-  const auto* codes = reinterpret_cast<const int8_t*>(panel.weights()) + 4 * column;
+  const uint8_t* codes = panel.weights() + 4 * column;
+  const int offset = layer.format == Format::kStepped ? kWeightOffset : 0;
   const float scale = panel.scale[column / kLanes][column % kLanes];
-  for (int k = 0; k < layout.depth; ++k) row[k] = scale * codes[k / 4 * kQuadBytes + k % 4];
+  for (int k = 0; k < layout.depth; ++k) {
+    row[k] = scale * int8_t(codes[k / 4 * kQuadBytes + k % 4] - offset);
+  }
   rotate_back(row, layout.factors, layout.depth);
   std::copy_n(row, layer.in_features, y);
 }

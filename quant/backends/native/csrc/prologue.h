@@ -11,6 +11,7 @@
 namespace warmserve {
 
 constexpr int kRunVectors = kRotation / kLanes;
+constexpr float kLeastPeak = 1e-30f;  // So that a row of zeros has a scale.
 
 template <int kStride = 1>
 [[gnu::always_inline]] inline Floats mix_lanes(Floats v) {
@@ -67,7 +68,7 @@ inline void rotate_back(float* x, const float* factors, int depth) {
 
 // Writes the bytes that dot4 takes, and returns their scale.
 inline float quantize(const float* x, int depth, float peak, uint8_t* codes) {
-  const float scale = std::max(peak, 1e-30f) / kActivationLimit;
+  const float scale = std::max(peak, kLeastPeak) / kActivationLimit;
   const Floats inverse = splat(1 / scale);
   for (int at = 0; at < depth; at += kLanes) {
     const Floats rounded = fma(load(x + at), inverse, splat(kRounder + kActivationOffset));

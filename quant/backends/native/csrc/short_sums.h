@@ -80,10 +80,6 @@ class ShortPanel {
     const int64_t stripe = int64_t(depth_) / kStripes * kPanelWidth;
     const uint8_t* weights = weights_;
     const Shorts* start = starts_;
-    // The totals stay in memory, and leave the registers to the short sums.
-    const auto keep = [](Ints& total, Ints value) {
-      asm("vmovdqa %1, %0" : "=m"(total) : "x"(value));
-    };
     Ints totals[kRows][kTileVectors];
     UNROLL for (auto& row : totals) { UNROLL for (Ints& total : row) keep(total, Ints{}); }
     for (const uint8_t* end = weights + stripe; weights < end; weights += kQuadBytes) {

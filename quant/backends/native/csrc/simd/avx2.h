@@ -41,18 +41,31 @@ inline Ints dot4(Ints sum, Ints activations, Ints weights) {
   return sum;
 }
 
-// The two halves of dot4, for short_sums.h.
+// The two halves of dot4, for short_sums.h and stepped_sums.h.
 #define WARMSERVE_SHORT_SUMS
 using Shorts = uint16_t __attribute__((vector_size(32)));
 
-inline Shorts dot2(Shorts sum, Ints activations, Ints weights) {
-  const __m256i pairs = _mm256_maddubs_epi16(__m256i(activations), __m256i(weights));
+inline Shorts dot2(Shorts sum, Ints unsigned_bytes, Ints signed_bytes) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes));
   asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
   return sum;
 }
 
 inline Ints widen(Shorts sum, Shorts factor = Shorts{} + 1) {
   return Ints(_mm256_madd_epi16(__m256i(sum), __m256i(factor)));
+}
+
+// Stores a total that is to stay in memory, and leave the registers to the short sums.
+inline void keep(Ints& total, Ints value) { asm("vmovdqa %1, %0" : "=m"(total) : "x"(value)); }
+
+// Of 32 floats, times `factor`.
+inline Ints round_to_bytes(const float* x, float factor) {
+  const auto ints = [=](int i) {
+    return _mm256_cvtps_epi32(_mm256_loadu_ps(x + i * kLanes) * factor);
+  };
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(ints(0), ints(1)),
+                                           _mm256_packs_epi32(ints(2), ints(3)));
+  return Ints(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 #endif
