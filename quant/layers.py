@@ -38,10 +38,13 @@ class Int4Codes:
     def take(self, rows: Tensor) -> "Int4Codes":
         return Int4Codes(self.nibbles[rows], self.steps[rows], self.lows[rows])
 
+    def unpaired(self) -> Tensor:
+        """The nibbles as uint8 [rows, depth]."""
+        return torch.stack([self.nibbles & 15, self.nibbles >> 4], -1).flatten(1)
+
     def widen(self) -> Tensor:
         """The int8 [rows, depth] that these stand for."""
-        nibbles = torch.stack([self.nibbles & 15, self.nibbles >> 4], -1)
-        grouped = nibbles.view(*self.steps.shape, INT4_GROUP) * self.steps[..., None]
+        grouped = self.unpaired().view(*self.steps.shape, INT4_GROUP) * self.steps[..., None]
         return (grouped.to(torch.int16) + self.lows[..., None]).to(torch.int8).flatten(1)
 
 

@@ -105,7 +105,8 @@ class Decoder:
         assert config.rope
         parts = _parts(llama.recipe(config, _RandomWeights(biases=False)), scheme, backend)
         pages, rope = CONTEXT // BLOCK_SIZE, config.rope.table(CONTEXT).cuda()
-        ends = decoder.Ends(config, parts)
+        embedding = decoder.Embedding(config, parts)
+        head = decoder.Head(config, parts, embedding)
         blocks = [decoder.Block(config, parts, i, pages) for i in range(config.num_layers)]
         for block in blocks:
             block.attend.cache.normal_()
@@ -113,12 +114,12 @@ class Decoder:
             decoder.Run(blocks[at : at + _RUN_BLOCKS], rope)
             for at in range(0, len(blocks), _RUN_BLOCKS)
         ]
-        self._body = _graphs([decoder.Embedding(ends), *runs], backend, cache_dir)
-        self._head = _graphs([ends], backend, cache_dir)
+        self._body = _graphs([embedding, *runs], backend, cache_dir)
+        self._head = _graphs([head], backend, cache_dir)
         self._table = torch.arange(pages, dtype=torch.int32)[None]
         self._device = "cpu" if backend.captures else backend.device
         # All that a step reads: the embedding gives only a row.
-        self.step_bytes = parts.weight_bytes - ends.table.weight_bytes
+        self.step_bytes = parts.weight_bytes - embedding.table.weight_bytes
 
     def logits(self, tokens: Sequence[int], start: int) -> Tensor:
         lists = (tokens, range(start, start + len(tokens)), (0, len(tokens)))

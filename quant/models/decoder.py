@@ -41,32 +41,30 @@ class Run(nn.Module):
         return x
 
 
-class Ends(nn.Module):
-    """The embedding and the head, which may be one table."""
+class Embedding(nn.Module):
+    """int32 [tokens] -> [tokens, width]. It can be the first link of a chain of runs."""
 
     positions: Tensor | None
 
     def __init__(self, config: DecoderConfig, parts: Parts) -> None:
         super().__init__()
-        self.head = parts.linear("head")
-        self.table = self.head if config.tied else parts.linear("embedding")
+        self.table = parts.linear("head" if config.tied else "embedding")
         self.register_buffer("positions", None if config.rope else parts.tensor("positions"))
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor | None = None, *rest: Tensor) -> Tensor:
+        """Without `positions`, the tokens are one sequence from its start."""
         x = self.table.lookup(tokens)
-        return x if self.positions is None else x + self.positions[positions]
+        if self.positions is None:
+            return x
+        return x + (self.positions[: len(x)] if positions is None else self.positions[positions])
+
+
+class Head(nn.Module):
+    """[rows, width] -> logits, float32 [rows, vocab]"""
+
+    def __init__(self, config: DecoderConfig, parts: Parts, embedding: Embedding) -> None:
+        super().__init__()
+        self.project = embedding.table if config.tied else parts.linear("head")
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """[rows, width] -> logits, float32 [rows, vocab]"""
-        return self.head(hidden).float()
-
-
-class Embedding(nn.Module):
-    """The embedding as the first link of a chain of runs: int32 [tokens] -> [tokens, width]"""
-
-    def __init__(self, ends: Ends) -> None:
-        super().__init__()
-        self.ends = ends
-
-    def forward(self, tokens: Tensor, positions: Tensor, *rest: Tensor) -> Tensor:
-        return self.ends.embed(tokens, positions)
+        return self.project(hidden).float()

@@ -30,21 +30,10 @@ def vision_stages(config: vision.VisionConfig) -> list[Stage]:
 def text_stages(config: DecoderConfig, longest: int) -> list[Stage]:
     """From the ids of one window of at most `longest` tokens to its logits."""
     return [
-        partial(_Embedding, config),
+        partial(decoder.Embedding, config),
         *(partial(WindowBlock, config, index=i, longest=longest) for i in range(config.num_layers)),
         lambda parts: parts.linear("head"),
     ]
-
-
-class _Embedding(nn.Module):
-    def __init__(self, config: DecoderConfig, parts: Parts) -> None:
-        super().__init__()
-        self.table = parts.linear("head" if config.tied else "embedding")
-        self.positions = None if config.rope else parts.tensor("positions")
-
-    def forward(self, ids: Tensor) -> Tensor:
-        x = self.table.lookup(ids)
-        return x if self.positions is None else x + self.positions[: len(ids)]
 
 
 class WindowBlock(nn.Module):

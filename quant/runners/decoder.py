@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from quant.backends.base import BLOCK_SIZE
 from quant.events import Padded
 from quant.loading import load
-from quant.models.decoder import Block, Embedding, Ends, Run
+from quant.models.decoder import Block, Embedding, Head, Run
 from quant.models.decoder_config import DecoderConfig
 from quant.runtime import Runtime
 from quant.source import Source
@@ -60,16 +60,17 @@ class DecoderRunner:
         self._emit, self._device, self._dtype = runtime.emit, runtime.device, runtime.backend.dtype
         rope = config.rope.table(max_context).to(self._device) if config.rope else None
         with load(source, runtime) as (parts, cache):
-            self._ends = Ends(config, parts)
+            self._embed = Embedding(config, parts)
+            head = Head(config, parts, self._embed)
             blocks = [Block(config, parts, i, num_blocks) for i in range(config.num_layers)]
         self.weight_bytes = parts.weight_bytes
         stack = runtime.backend.decoder_stack(blocks, rope)
         runs = [stack] if stack else _runs(blocks, rope)
         # A CUDA graph takes the whole step. On a CPU one more graph costs more than it saves.
         self._captured = runtime.backend.captures
-        chain = [Embedding(self._ends), *runs] if self._captured else runs
+        chain = [self._embed, *runs] if self._captured else runs
         self._body = runtime.compile(chain, cache, len(self.token_buckets))
-        self._head = runtime.compile([self._ends], cache, len(self.head_buckets))
+        self._head = runtime.compile([head], cache, len(self.head_buckets))
 
         # A step's description is written here in place, through numpy, which is quick at it.
         self._tokens = np.zeros(max_tokens, np.int32)
@@ -129,7 +130,7 @@ class DecoderRunner:
         if self._captured:
             return self._body(*self._inputs[bucket])
         tokens, positions, *rest = [tensor.to(self._device) for tensor in self._inputs[bucket]]
-        return self._body(self._ends.embed(tokens, positions), positions, *rest)
+        return self._body(self._embed(tokens, positions), positions, *rest)
 
     def _bucket(self, buckets: tuple[int, ...], count: int) -> int:
         bucket = buckets[bisect_left(buckets, count)]

@@ -112,9 +112,8 @@ def _longest_lanes(codes: Tensor) -> Tensor:
 
 
 def _int4_body(codes: Int4Codes, shape: torch.Size) -> Tensor:
-    nibbles = torch.stack([codes.nibbles & 15, codes.nibbles >> 4], -1)
     # From here on an int32 is a lane: [panels, width, runs, lanes of the run].
-    low, high = nibbles.view(*shape, -1, RUN // 8, 2, 4).unbind(-2)
+    low, high = codes.unpaired().view(*shape, -1, RUN // 8, 2, 4).unbind(-2)
     lanes = (low | high << 4).view(torch.int32)[..., 0]
     grids = torch.stack([codes.steps, codes.lows.view(torch.uint8)], -1).view(*shape, -1, 4)
     return torch.cat([grids.view(torch.int32), lanes], -1).permute(0, 2, 3, 1)
