@@ -70,7 +70,9 @@ class Experiment(ExitStack):
         """Bring it all up, and record each request's undisturbed answer."""
         self.cluster = self.enter_context(LocalCluster())
         self.cluster.add_nodes(2, cpus=4)
-        self.frontends = [self.cluster.add_frontend(*self.arguments) for _ in range(2)]
+        # The second one calls its replicas as if they were on other machines.
+        ways = ("--local-sockets", "--no-local-sockets")
+        self.frontends = [self.cluster.add_frontend(*self.arguments, way) for way in ways]
         for frontend in self.frontends:
             frontend.wait_until_ready()
             client = Client(frontend.address, timeout=DEADLINE_SECONDS)

@@ -151,6 +151,9 @@ class ServerSettings(_Strict):
     port: int = Field(8001, ge=0, le=65535, description="The gRPC port.")
     http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
     ray_address: str | None = Field(None, description="A Ray cluster. Default: an embedded one.")
+    local_sockets: bool = Field(
+        True, description="Call replicas on this machine over a Unix socket, and not through Ray."
+    )
     revision: int = Field(
         0, ge=0, description="Raise it to apply changed models to a cluster that serves them."
     )

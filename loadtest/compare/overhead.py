@@ -11,9 +11,17 @@ from loadtest.compare.scoreboard import Scoreboard
 
 def compare(board: Scoreboard) -> None:
     requests = workloads.random_tensors(tiny.MODEL.inputs, {})
-    with tiny.serving() as server, isolated(RayServe) as peer:
+    with (
+        tiny.serving() as near,
+        tiny.serving("--no-local-sockets") as far,
+        isolated(RayServe) as peer,
+    ):
         try:
-            urls = {"Ray Serve's gRPC proxy": peer.url(), "warmserve": f"oip://{server.address}"}
+            urls = {
+                "Ray Serve's gRPC proxy": peer.url(),
+                "warmserve": f"oip://{near.address}",
+                "the same, as between machines": f"oip://{far.address}",
+            }
             latencies = {
                 name: partial(served.latency_ms, url, requests, 2.0, tiny.MODEL)
                 for name, url in urls.items()

@@ -15,13 +15,16 @@ from serve.engines.messages import Sampling, TextRequest
 from serve.settings import ModelSettings
 
 
+def warm_engine(model: str | Path, cache_dir: Path, **options: Any) -> Any:
+    settings = {"name": "m", "source": str(model), "device": "cpu", **options}
+    engine = load_engine(ModelSettings.model_validate(settings), cache_dir, watch_onednn=False)
+    engine.warm()
+    return engine
+
+
 class Probe:
     def __init__(self, model: str | Path, cache_dir: Path, **options: Any) -> None:
-        settings = ModelSettings.model_validate(
-            {"name": "m", "source": str(model), "device": "cpu", **options}
-        )
-        self._engine: Any = load_engine(settings, cache_dir, watch_onednn=False)
-        self._engine.warm()
+        self._engine = warm_engine(model, cache_dir, **options)
         self._ids = map(str, itertools.count())
 
     def image_ms(self) -> float:

@@ -27,7 +27,7 @@ def build() -> Any:
 
 
 @contextmanager
-def serving() -> Iterator[ServerProcess]:
+def serving(*arguments: object) -> Iterator[ServerProcess]:
     factory = "loadtest.compare.tiny:build"
     model = {
         "name": MODEL.name,
@@ -38,5 +38,5 @@ def serving() -> Iterator[ServerProcess]:
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "tiny.yaml")
         config.write_text(json.dumps({"models": [model]}))
-        with served.serving(f"--config={config}") as server:
+        with served.serving(f"--config={config}", *arguments) as server:
             yield server

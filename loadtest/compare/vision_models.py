@@ -39,16 +39,10 @@ class Classifier(ABC):
 
 class Engine(Classifier):
     def __init__(self, model: str, pixels: Array) -> None:
-        from serve.engines.batch import BatchEngine
-        from serve.engines.load import load_engine
-        from serve.settings import ModelSettings
+        from loadtest.compare.probe import warm_engine  # Or every peer's process would hold torch.
 
         super().__init__(pixels)
-        settings = ModelSettings.model_validate({"name": "ours", "source": model, "device": "cpu"})
-        engine = load_engine(settings, default_cache_dir(), watch_onednn=False)
-        assert isinstance(engine, BatchEngine)
-        engine.warm()
-        self._engine = engine
+        self._engine = warm_engine(model, default_cache_dir())
 
     def forward(self, pixels: Array) -> Array:
         rows: list[Any] = self._engine.run([(row,) for row in pixels])

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
@@ -16,6 +17,7 @@ from ray.exceptions import RayError
 
 from serve.cluster.connection import in_thread
 from serve.cluster.messages import NAMESPACE, ReplicaEvent, ReplicaLost, Reply, actor_name
+from serve.cluster.shortcut import Shortcut
 from serve.cluster.status import ReplicaStatus
 from serve.errors import Unavailable
 from serve.settings import ModelSettings
@@ -31,16 +33,20 @@ OnEvents = Callable[[list[ReplicaEvent]], None]
 class Link:
     """Calls to one replica. When one fails, all fail with ReplicaLost, and the link reconnects."""
 
-    def __init__(self, id: str, on_change: Callable[[], None], on_events: OnEvents) -> None:
+    def __init__(
+        self, id: str, on_change: Callable[[], None], on_events: OnEvents, local_sockets: bool
+    ) -> None:
         self.id = id
         self.connected = False
         self.draining = False
         self.active = 0  # Rows or streams that this frontend has there. Its user counts them.
         self._on_change = on_change
         self._on_events = on_events
+        self._local_sockets = local_sockets
         self._others = 0
         self._replied_at = 0.0
         self._actor: ActorHandle | None = None
+        self._shortcut: Shortcut | None = None
         self._calls: set[asyncio.Future[Any]] = set()
         self._loop = asyncio.get_running_loop()
         self._lost = asyncio.Event()
@@ -58,6 +64,9 @@ class Link:
             call.set_exception(ReplicaLost(self.id))
             return call
         self._calls.add(call)
+        if self._shortcut is not None:
+            self._shortcut.call(method, *args).add_done_callback(partial(self._settle, call))
+            return call
 
         def done(result: Future[Any]) -> None:  # On a thread of Ray's.
             with suppress(RuntimeError):  # The loop has closed.
@@ -87,16 +96,19 @@ class Link:
             self._lost.clear()
             with suppress(ValueError, RayError, ReplicaLost):
                 self._actor = await in_thread(ray.get_actor, actor_name(self.id), NAMESPACE)
-                await self.call("ping")
+                address = await self.call("ping")
+                self._shortcut = await Shortcut.open(address) if self._local_sockets else None
+                log.debug("calling %s through %s", self.id, "a socket" if self._shortcut else "Ray")
                 self.connected = not self._lost.is_set()
                 self._on_change()
                 await self._lost.wait()
             await asyncio.sleep(RECONNECT_SECONDS)
 
-    def _settle(self, call: asyncio.Future[Any], result: Future[Any]) -> None:
+    def _settle(self, call: asyncio.Future[Any], result: Future[Any] | asyncio.Future[Any]) -> None:
+        error = ReplicaLost(self.id) if result.cancelled() else result.exception()
         if call not in self._calls:
             return
-        if error := result.exception():
+        if error:
             log.debug("a call to %s failed: %s", self.id, error)
             self._lose()
             return
@@ -106,6 +118,9 @@ class Link:
 
     def _lose(self) -> None:
         self.connected, self._actor = False, None
+        if self._shortcut is not None:
+            self._shortcut.close()
+            self._shortcut = None
         self._lost.set()
         calls, self._calls = self._calls, set()
         for call in calls:
@@ -117,12 +132,13 @@ class Link:
 class Pool:
     """Work waits while no replica is there, for up to `failover_timeout`. Then `error` is set."""
 
-    def __init__(self, settings: ModelSettings, on_events: OnEvents) -> None:
+    def __init__(self, settings: ModelSettings, on_events: OnEvents, local_sockets: bool) -> None:
         self.links: dict[str, Link] = {}
         self.error: str | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._settings = settings
         self._on_events = on_events
+        self._local_sockets = local_sockets
         self._changed = asyncio.Event()
         self._give_up: asyncio.TimerHandle | None = None
         self._closed = False
@@ -151,7 +167,7 @@ class Pool:
             if id in self.links:
                 self.links[id].draining = state == "draining"
             elif state == "ready":
-                self.links[id] = Link(id, self._review, self._on_events)
+                self.links[id] = Link(id, self._review, self._on_events, self._local_sockets)
                 self.error = None
         self._review()
 

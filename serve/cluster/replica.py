@@ -1,7 +1,8 @@
 """The replica actor: one engine on a compute thread of its own.
 
-Ray calls its methods on a pool of threads, which costs less for each call than an event loop. Large
-arguments and replies are bytes, which Ray passes as they are.
+Ray calls its methods on a pool of threads, which costs less for each call than an event loop. A
+frontend on the same machine calls them through `shortcut`. Large arguments and replies are bytes,
+which Ray passes as they are.
 """
 
 import gc
@@ -19,6 +20,7 @@ import ray
 from quant.errors import QuantError
 from quant.options import default_cache_dir
 from quant.system import throttled_seconds
+from serve.cluster import shortcut
 from serve.cluster.hosting import host_engine
 from serve.cluster.journal import Journal, drain
 from serve.cluster.messages import Description, ReplicaSpec, Reply, Report
@@ -64,13 +66,14 @@ class Replica:
         self._worker: BatchWorker | TextWorker | None = None
         self._replied_at = 0.0
         self._compiling_at = 0.0
+        self._shortcut = shortcut.listen(self)
         self._thread = threading.Thread(target=self._compute, name="compute", daemon=True)
         self._thread.start()
 
     # Called by frontends, once the replica is ready.
 
-    def ping(self) -> None:
-        pass
+    def ping(self) -> str | None:
+        return self._shortcut
 
     def run(self, key: str, rows: bytes) -> bytes:
         assert isinstance(self._worker, BatchWorker)

@@ -44,14 +44,14 @@ _KINDS = {VisionCard: "vision", TextCard: "text", ModuleCard: "module"}
 class ServedModel:
     """One version of a model. A request keeps the one that it started with."""
 
-    def __init__(self, view: VersionView, metrics: ModelMetrics) -> None:
+    def __init__(self, view: VersionView, metrics: ModelMetrics, local_sockets: bool) -> None:
         assert view.card is not None
         self.name = view.settings.name
         self.version = view.number
         self.settings = view.settings
         self.card: Card = pickle.loads(view.card)
         self.holds = 0
-        self.pool = Pool(view.settings, metrics.record)
+        self.pool = Pool(view.settings, metrics.record, local_sockets)
         self._metrics = metrics
         self._batcher = Batcher(self.pool, self.card.max_batch, metrics)
         self._streams = Streams(self.pool, metrics)
@@ -243,7 +243,9 @@ class Catalog:
             key = version_key(name, version.number)
             model = self._versions.get(key)
             if model is None:
-                model = ServedModel(version, self._metrics.model(name))
+                model = ServedModel(
+                    version, self._metrics.model(name), self._config.server.local_sockets
+                )
                 for callback in self._subscribers:
                     callback(model)
             model.settings = version.settings

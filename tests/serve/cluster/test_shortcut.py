@@ -1,0 +1,88 @@
+"""The local socket between a frontend and a replica, both ends in this process."""
+
+import asyncio
+import os
+import socket
+import sys
+import threading
+
+import pytest
+
+from serve.cluster.shortcut import Shortcut, _frame, listen
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="elsewhere all calls go through Ray"
+)
+
+
+class Target:
+    def __init__(self):
+        self.gate = threading.Event()
+
+    def echo(self, value):
+        return value
+
+    def wait(self):
+        return self.gate.wait(60)
+
+    def open(self):
+        self.gate.set()
+
+
+def with_shortcut(scenario):
+    async def run():
+        shortcut = await Shortcut.open(listen(Target()))
+        try:
+            await asyncio.wait_for(scenario(shortcut), 60)
+        finally:
+            shortcut.close()
+
+    asyncio.run(run())
+
+
+def test_calls_of_any_size_get_their_own_answers():
+    async def scenario(shortcut):
+        values = [os.urandom(size) for size in (0, 1, 8, 65_536, 20 << 20)]
+        for _ in range(2):
+            assert await asyncio.gather(*(shortcut.call("echo", v) for v in values)) == values
+
+    with_shortcut(scenario)
+
+
+def test_a_call_that_waits_holds_up_no_other():
+    async def scenario(shortcut):
+        waiting = shortcut.call("wait")
+        await shortcut.call("open")
+        assert await waiting
+
+    with_shortcut(scenario)
+
+
+def test_a_failure_at_either_end_fails_the_call():
+    async def scenario(shortcut):
+        with pytest.raises(ConnectionError):
+            await shortcut.call("echo")
+        calls = [shortcut.call("wait") for _ in range(3)]
+        await asyncio.sleep(0)
+        shortcut.close()
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        assert all(isinstance(outcome, ConnectionError) for outcome in outcomes)
+
+    with_shortcut(scenario)
+
+
+def test_another_machines_address_gives_no_shortcut():
+    assert asyncio.run(Shortcut.open("\0warmserve-elsewhere")) is None
+
+
+def test_each_end_refuses_another_user(monkeypatch):
+    target = Target()
+    address, own = listen(target), os.geteuid()
+    monkeypatch.setattr(os, "geteuid", lambda: own + 1)
+    assert asyncio.run(Shortcut.open(address)) is None
+    with socket.socket(socket.AF_UNIX) as stranger, pytest.raises(ConnectionError):
+        stranger.connect(address)
+        stranger.sendall(_frame(("open", ())))
+        stranger.recv(1)
+        stranger.sendall(b"more")
+    assert not target.gate.is_set()
