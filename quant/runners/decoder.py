@@ -20,7 +20,7 @@ from quant.source import Source
 __all__ = ["BLOCK_SIZE", "Chunk", "DecoderRunner"]
 
 # Blocks in one graph, at most, where no one operator runs them all. Longer runs start more slowly,
-# and shorter ones enter more graphs in each step; docs/performance.md has the measurement.
+# and shorter ones enter more graphs in each step.
 RUN_BLOCKS = 10
 _MOST_HEAD_ROWS = 64
 

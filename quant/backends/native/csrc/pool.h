@@ -22,7 +22,7 @@ struct Span {
   int64_t bytes;
 };
 
-// Has each idle worker draw its share of `span` into its cache, while the caller is in Python.
+// Has each idle worker draw its share of `span` into its cache, while the caller works alone.
 void read_ahead(Span span);
 
 // Calls body(0) ... body(tasks - 1). Each thread starts on a run of neighbouring tasks.
