@@ -1,9 +1,9 @@
 """From a model's files to layers on a back end, one layer at a time."""
 
 import ctypes
-from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -75,8 +75,9 @@ def _stepped(recipe: Recipe) -> Recipe:
         part = recipe[name]()
         return replace(part, stepped=part.scheme == "w8a8") if isinstance(part, Layer) else part
 
-    # Behind them, a checkpoint's recipe has an error of its own for a part that is missing.
-    return ChainMap({name: partial(make, name) for name in recipe}, recipe)  # type: ignore[arg-type]
+    stepped = copy(recipe)  # A checkpoint's has an error of its own for a missing part.
+    stepped.update({name: partial(make, name) for name in recipe})
+    return stepped
 
 
 class LoadedParts:

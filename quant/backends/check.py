@@ -11,7 +11,7 @@ from quant.backends.reference import ReferenceBackend
 from quant.errors import BackendError
 from quant.layers import INT4_GROUP, INT8_LIMIT, Int4Codes, Layer, QuantizedWeight
 from quant.options import Scheme
-from quant.rotation import mix
+from quant.rotation import RUN, mix
 
 _ROWS, _DEPTH = 70, 256  # Rows fill no whole number of any back end's tiles.
 
@@ -54,6 +54,13 @@ def _answers(backend: Backend, scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
             for rows in (1, len(x)):
                 yield f"{each} product", linear(placed(x[:rows]))
 
+    if "w8a8" in needed:
+        # Sums that just fit in 16 bits, and runs that take each step. No value is near a tie.
+        uneven = x * torch.tensor([1, 11 / 16, 3 / 8, 3 / 16]).repeat_interleave(RUN)
+        for stepped, size in [(False, 32), (True, 64)]:
+            linear = backend.linear(replace(_layer(weights, "w8a8", size), stepped=stepped))
+            yield "w8a8 product", linear(placed(uneven))
+
     yield "attention", backend.attention(placed(_coarse(random, 2, 19, 3 * 64)), 2, 19)
 
     tokens = BLOCK_SIZE + 3
@@ -68,10 +75,10 @@ def _coarse(random: torch.Generator, *shape: int) -> Tensor:
     return torch.randint(-16, 17, shape, generator=random) / 8
 
 
-def _layer(signs: Tensor, scheme: Scheme) -> Layer:
+def _layer(signs: Tensor, scheme: Scheme, size: int = INT8_LIMIT) -> Layer:
     if scheme == "none":
         return Layer(signs)
-    codes: Tensor | Int4Codes = (signs * INT8_LIMIT).to(torch.int8)
+    codes: Tensor | Int4Codes = (signs * size).to(torch.int8)
     if scheme == "w4a8":
         nibbles = (signs > 0).to(torch.uint8) * 15
         steps = torch.full((_ROWS, _DEPTH // INT4_GROUP), 16, dtype=torch.uint8)

@@ -24,7 +24,6 @@ from quant.sealed import SealedFolder
 from quant.weights import Weights
 
 CONTEXT = 4096  # Tokens that the decoder's cache and block table hold.
-_RUN_BLOCKS = 8
 
 VIT_B = vision.VisionConfig(
     Preprocessing.from_config({"image_processor_type": "ViTImageProcessor", "size": 224}, {}),
@@ -110,11 +109,7 @@ class Decoder:
         blocks = [decoder.Block(config, parts, i, pages) for i in range(config.num_layers)]
         for block in blocks:
             block.attend.cache.normal_()
-        runs = [
-            decoder.Run(blocks[at : at + _RUN_BLOCKS], rope)
-            for at in range(0, len(blocks), _RUN_BLOCKS)
-        ]
-        self._body = _graphs([embedding, *runs], backend, cache_dir)
+        self._body = _graphs([embedding, *decoder.in_runs(blocks, rope)], backend, cache_dir)
         self._head = _graphs([head], backend, cache_dir)
         self._table = torch.arange(pages, dtype=torch.int32)[None]
         self._device = "cpu" if backend.captures else backend.device

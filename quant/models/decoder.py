@@ -1,12 +1,16 @@
 """The decoder. It sees a flat run of tokens, whichever sequences they belong to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
 from quant.backends.base import Step
 from quant.models.decoder_config import DecoderConfig
 from quant.models.parts import Parts
+
+# Blocks in one graph, at most, where no one operator runs them all. Longer runs start more slowly,
+# and shorter ones enter more graphs in each step.
+RUN_BLOCKS = 10
 
 
 class Block(nn.Module):
@@ -39,6 +43,13 @@ class Run(nn.Module):
         for block in self.blocks:
             x = block(x, step, self.rope)
         return x
+
+
+def in_runs(blocks: Sequence[Block], rope: Tensor | None) -> list[nn.Module]:
+    """Runs of equal length share their graphs, so a divisor is best unless it is very short."""
+    divisors = (n for n in range(RUN_BLOCKS, RUN_BLOCKS // 3, -1) if len(blocks) % n == 0)
+    length = next(divisors, RUN_BLOCKS)
+    return [Run(blocks[at : at + length], rope) for at in range(0, len(blocks), length)]
 
 
 class Embedding(nn.Module):

@@ -1,6 +1,6 @@
 """What lies between a family's checkpoint and a network: named parts, made one at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -12,7 +12,7 @@ from quant.layers import Activation, Layer
 from quant.source import Source
 
 # Each part is read only when it is asked for, so no more than one is ever in memory in float.
-Recipe = Mapping[str, Callable[[], Layer | Tensor]]
+Recipe = dict[str, Callable[[], Layer | Tensor]]
 # The same for one block, given where its tensors are in the checkpoint.
 BlockRecipe = dict[str, Callable[[str], Layer | Tensor]]
 

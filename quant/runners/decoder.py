@@ -7,21 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from quant.backends.base import BLOCK_SIZE
 from quant.events import Padded
 from quant.loading import load
-from quant.models.decoder import Block, Embedding, Head, Run
+from quant.models.decoder import Block, Embedding, Head, in_runs
 from quant.models.decoder_config import DecoderConfig
 from quant.runtime import Runtime
 from quant.source import Source
 
 __all__ = ["BLOCK_SIZE", "Chunk", "DecoderRunner"]
 
-# Blocks in one graph, at most, where no one operator runs them all. Longer runs start more slowly,
-# and shorter ones enter more graphs in each step.
-RUN_BLOCKS = 10
 _MOST_HEAD_ROWS = 64
 
 
@@ -65,7 +62,7 @@ class DecoderRunner:
             blocks = [Block(config, parts, i, num_blocks) for i in range(config.num_layers)]
         self.weight_bytes = parts.weight_bytes
         stack = runtime.backend.decoder_stack(blocks, rope)
-        runs = [stack] if stack else _runs(blocks, rope)
+        runs = [stack] if stack else in_runs(blocks, rope)
         # A CUDA graph takes the whole step. On a CPU one more graph costs more than it saves.
         self._captured = runtime.backend.captures
         chain = [self._embed, *runs] if self._captured else runs
@@ -137,10 +134,3 @@ class DecoderRunner:
         if bucket > count:
             self._emit(Padded(bucket - count))
         return bucket
-
-
-def _runs(blocks: Sequence[Block], rope: Tensor | None) -> list[nn.Module]:
-    """Runs of equal length share their graphs, so a divisor is best unless it is very short."""
-    divisors = (n for n in range(RUN_BLOCKS, RUN_BLOCKS // 3, -1) if len(blocks) % n == 0)
-    length = next(divisors, RUN_BLOCKS)
-    return [Run(blocks[at : at + length], rope) for at in range(0, len(blocks), length)]

@@ -97,9 +97,11 @@ class Link:
             with suppress(ValueError, RayError, ReplicaLost):
                 self._actor = await in_thread(ray.get_actor, actor_name(self.id), NAMESPACE)
                 address = await self.call("ping")
-                self._shortcut = await Shortcut.open(address) if self._local_sockets else None
-                log.debug("calling %s through %s", self.id, "a socket" if self._shortcut else "Ray")
-                self.connected = not self._lost.is_set()
+                shortcut = await Shortcut.open(address) if self._local_sockets else None
+                self._shortcut, self.connected = shortcut, True
+                if self._lost.is_set():  # Meanwhile.
+                    self._lose()
+                log.info("calling %s through %s", self.id, "a local socket" if shortcut else "Ray")
                 self._on_change()
                 await self._lost.wait()
             await asyncio.sleep(RECONNECT_SECONDS)

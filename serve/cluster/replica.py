@@ -24,9 +24,8 @@ from serve.cluster import shortcut
 from serve.cluster.hosting import host_engine
 from serve.cluster.journal import Journal, drain
 from serve.cluster.messages import Description, ReplicaSpec, Reply, Report
-from serve.cluster.status import ModelKind, ReplicaStatus
+from serve.cluster.status import KINDS, ReplicaStatus
 from serve.cluster.workers import BatchWorker, TextWorker
-from serve.engines.messages import ModuleCard, TextCard, VisionCard
 from serve.errors import ServeError
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,6 @@ REPORT_SECONDS = 1.0
 # A frontend has at most two calls waiting in a replica, and a few more that return at once.
 MAX_CALLS = 192
 
-_KINDS: dict[type, ModelKind] = {VisionCard: "vision", TextCard: "text", ModuleCard: "module"}
 _COMPILERS = (
     "torch._dynamo.convert_frame",
     "torch._inductor.compile_fx",
@@ -66,14 +64,15 @@ class Replica:
         self._worker: BatchWorker | TextWorker | None = None
         self._replied_at = 0.0
         self._compiling_at = 0.0
-        self._shortcut = shortcut.listen(self)
+        self._socket_address = shortcut.listen(self)
         self._thread = threading.Thread(target=self._compute, name="compute", daemon=True)
         self._thread.start()
 
     # Called by frontends, once the replica is ready.
 
     def ping(self) -> str | None:
-        return self._shortcut
+        """Answers with the address for `Shortcut.open`."""
+        return self._socket_address
 
     def run(self, key: str, rows: bytes) -> bytes:
         assert isinstance(self._worker, BatchWorker)
@@ -137,7 +136,7 @@ class Replica:
         spec, journal = self._spec, self._journal
         cache_dir = spec.cache_dir or default_cache_dir()
         engine = host_engine(spec.settings, cache_dir, spec.neighbours, journal.record)
-        kind = _KINDS[type(engine.card)]
+        kind = KINDS[type(engine.card)]
         self._description = Description(kind, engine.info.scheme, pickle.dumps(engine.card))
         journal.update(state="warming", info=engine.info)
         engine.warm()

@@ -18,7 +18,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from serve.cluster.messages import ReplicaLost
+
 log = logging.getLogger(__name__)
+
+MAX_IDLE = 8  # Connections kept after a burst. Each holds a thread of the replica.
 
 _LENGTH = struct.Struct("=Q")
 _CREDENTIALS = struct.Struct("=iII")  # The process, its user and its group.
@@ -57,8 +61,10 @@ def _answer(connection: socket.socket, target: object) -> None:
             while header := calls.read(_LENGTH.size):
                 method, args = pickle.loads(calls.read(*_LENGTH.unpack(header)))
                 connection.sendall(_frame(getattr(target, method)(*args)))
-        except Exception as error:
-            log.debug("a call over the local socket failed: %r", error)
+        except (OSError, EOFError, pickle.UnpicklingError, ReplicaLost):
+            pass  # The caller has gone, or the replica has given it up.
+        except Exception:
+            log.exception("a frontend's call failed")
 
 
 def _same_user(connection: socket.socket) -> bool:
@@ -101,6 +107,13 @@ class Shortcut:
         for line in self._lines:
             line.transport.abort()
 
+    def _keep(self, line: "_Line") -> None:
+        if len(self._idle) < MAX_IDLE:
+            self._idle.append(line)
+        else:
+            self._lines.remove(line)
+            line.transport.close()
+
     async def _ask_anew(self, message: bytes) -> Any:
         return await (await self._connect()).ask(message)
 
@@ -114,7 +127,7 @@ class Shortcut:
             connection.close()
             raise
         _, line = await asyncio.get_running_loop().create_unix_connection(
-            lambda: _Line(self._idle.append), sock=connection
+            lambda: _Line(self._keep), sock=connection
         )
         self._lines.add(line)
         if self._closed:

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quant.events import Recompiled
-from serve.engines.messages import EngineInfo, TextLoad
+from serve.engines.messages import EngineInfo, ModuleCard, TextCard, TextLoad, VisionCard
 
 # pending: it waits for a node with room, or for its process.
 ReplicaState = Literal["pending", "loading", "warming", "ready", "draining"]
 # loading: no version has served yet. unavailable: one has, but no replica is ready now.
 ModelState = Literal["loading", "ready", "unavailable"]
 ModelKind = Literal["vision", "text", "module"]
+
+KINDS: dict[type, ModelKind] = {VisionCard: "vision", TextCard: "text", ModuleCard: "module"}
 
 
 @dataclass(frozen=True)

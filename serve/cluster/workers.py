@@ -1,4 +1,4 @@
-"""The loops that drive an engine. `serve` runs on the compute thread, the rest on Ray's threads.
+"""The loops that drive an engine. `serve` runs on the compute thread, the rest on callers' threads.
 
 The compute thread never waits for a frontend, and wakes another thread only when a message is due:
 each wake-up costs it the GIL.
@@ -55,7 +55,7 @@ class BatchWorker:
         return result
 
     def drop(self, key: str, rows: range) -> None:
-        """Skip these rows of a batch, unless it has begun."""
+        """Skip these rows of a batch, unless it has begun or has yet to arrive."""
         if job := self._jobs.get(key):
             job.dropped.update(rows)
 

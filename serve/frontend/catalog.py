@@ -13,16 +13,13 @@ from ray.exceptions import RayError
 from serve.cluster.connection import Connection
 from serve.cluster.messages import Order, VersionView, View, version_key
 from serve.cluster.pool import Pool
-from serve.cluster.status import ModelStatus
+from serve.cluster.status import KINDS, ModelStatus
 from serve.config import Config, runtime_model
 from serve.engines.messages import (
     Card,
-    ModuleCard,
     Row,
-    TextCard,
     TextRequest,
     TextUpdate,
-    VisionCard,
 )
 from serve.errors import InvalidArgument, NotFound, Unavailable
 from serve.frontend.batching import Batcher, BatchReply
@@ -37,8 +34,6 @@ log = logging.getLogger(__name__)
 replica_log = logging.getLogger("serve.replica")
 
 HEAD_SILENCE_SECONDS = 10.0  # After this, the frontend says that it is not ready.
-
-_KINDS = {VisionCard: "vision", TextCard: "text", ModuleCard: "module"}
 
 
 class ServedModel:
@@ -113,8 +108,8 @@ class Catalog:
             raise self._absent(name or self._only(kind))
         if kind is not None and not isinstance(model.card, kind):
             raise InvalidArgument(
-                f"model {model.name!r} is a {_KINDS[type(model.card)]} model, "
-                f"and this call needs a {_KINDS[kind]} model"
+                f"model {model.name!r} is a {KINDS[type(model.card)]} model, "
+                f"and this call needs a {KINDS[kind]} model"
             )
         return model
 
@@ -287,13 +282,13 @@ class Catalog:
 
     def _only(self, kind: type[Card] | None) -> str:
         statuses = self.statuses()
-        fitting = [s.name for s in statuses if kind is None or s.kind == _KINDS[kind]]
+        fitting = [s.name for s in statuses if kind is None or s.kind == KINDS[kind]]
         # A model that is still loading may turn out to fit.
         fitting = fitting or [status.name for status in statuses if status.kind is None][:1]
         if len(fitting) > 1:
             raise InvalidArgument(f"model is empty, and several fit: {', '.join(fitting)}")
         if not fitting:
-            wanted = f"{_KINDS[kind]} model" if kind else "model"
+            wanted = f"{KINDS[kind]} model" if kind else "model"
             raise NotFound(f"there is no {wanted}; models: {self._names()}")
         return fitting[0]
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from quant.errors import ModelError
+from quant.loading import model_recipe
 from quant.models.decoder_config import DecoderConfig
 from quant.options import LoadOptions
 from quant.runners.decoder import BLOCK_SIZE, Chunk, DecoderRunner
@@ -128,6 +129,15 @@ def test_decoder_matches_transformers(case, tmp_path):
             start += len(part)
         # What differs is the rounding of keys and values to 16 bits.
         torch.testing.assert_close(torch.cat(logits), expected, atol=0.025, rtol=0)
+
+
+def test_only_the_int8_layers_of_text_models_are_stepped(tiny_vit, tiny_llama):
+    def stepped(folder, scheme, name):
+        return model_recipe(Source.open(folder), runtime(scheme))[name]().stepped
+
+    assert stepped(tiny_llama, "w8a8", "blocks.0.up") and stepped(tiny_llama, "w4a8", "head")
+    assert not stepped(tiny_llama, "w4a8", "blocks.0.up")
+    assert not stepped(tiny_vit, "w8a8", "blocks.0.up")
 
 
 def edited(folder, **changes):

@@ -1,4 +1,4 @@
-"""All of a model's blocks as one operator: csrc/stacks.h."""
+"""A run of blocks as one operator: csrc/stacks.h."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -52,6 +52,12 @@ def test_frontends_share_replicas_that_are_spread_over_the_nodes(experiment):
     assert [len({replica.node_id for replica in replicas}) for replicas in first] == [2, 2]
 
 
+def test_one_frontend_calls_through_sockets_and_one_through_ray(experiment):
+    near, far = (frontend.log() for frontend in experiment.frontends)
+    assert "through a local socket" in near and "through Ray" not in near
+    assert "through Ray" in far and "through a local socket" not in far
+
+
 def test_sums_over_the_frontends_count_everything_once(experiment):
     buckets = sum(replica.buckets for model in experiment.models() for replica in model.replicas)
     assert total(experiment, "warmup_seconds_count") == buckets > 0

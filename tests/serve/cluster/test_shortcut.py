@@ -8,7 +8,8 @@ import threading
 
 import pytest
 
-from serve.cluster.shortcut import Shortcut, _frame, listen
+from serve.cluster.shortcut import MAX_IDLE, Shortcut, _frame, listen
+from tests.servers import wait_for
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="elsewhere all calls go through Ray"
@@ -58,10 +59,22 @@ def test_a_call_that_waits_holds_up_no_other():
     with_shortcut(scenario)
 
 
-def test_a_failure_at_either_end_fails_the_call():
+def test_a_burst_leaves_few_threads_behind():
+    async def scenario(shortcut):
+        before = threading.active_count()
+        await asyncio.gather(*(shortcut.call("echo", n) for n in range(100)))
+        await asyncio.to_thread(
+            wait_for, lambda: threading.active_count() <= before + MAX_IDLE + 1, "them"
+        )
+
+    with_shortcut(scenario)
+
+
+def test_a_failure_at_either_end_fails_the_call(caplog):
     async def scenario(shortcut):
         with pytest.raises(ConnectionError):
             await shortcut.call("echo")
+        assert "TypeError" in caplog.text
         calls = [shortcut.call("wait") for _ in range(3)]
         await asyncio.sleep(0)
         shortcut.close()

@@ -103,10 +103,12 @@ inline float soften(float* scores, int length, int begin, int end) {
 template <int kRows, int kVectors, typename T>
 [[gnu::noinline]] void blend(const QueryTile& tile, const Blocks<T>& blocks, int first, int end,
                              int channel, const float* weights, int stride, const float* inverses) {
-  const int depth = blocks.depth;
+  const int depth = blocks.depth, last_block = (end - 1) / kBlockSize * kBlockSize;
   Floats sums[kRows][kVectors] = {};
   for (int token = first; token < end; token += kBlockSize) {
     const T* values = blocks.values(token) + channel;
+    // A long context has left the core's cache, and its blocks lie anywhere.
+    const T* ahead = blocks.values(std::min(token + 2 * kBlockSize, last_block)) + channel;
     for (int left = std::min(kBlockSize, end - token); left > 0; --left) {
       Floats value[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) value[v] = load(values + v * kLanes);
@@ -114,6 +116,8 @@ template <int kRows, int kVectors, typename T>
         const Floats weight = splat(weights[r * stride]);
         UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(weight, value[v], sums[r][v]);
       }
+      __builtin_prefetch(ahead);
+      ahead += depth;
       values += depth;
       ++weights;
     }

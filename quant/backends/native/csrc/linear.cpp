@@ -207,8 +207,8 @@ class Product {
   uint8_t* interleaved_ = nullptr;
 };
 
-// The layer that followed this one last time, if any.
-Span successor(const Layer& layer) {
+// Notes that this layer has run, and returns the one that followed it last time, if any.
+Span note_and_predict(const Layer& layer) {
   constexpr size_t kMostLayers = 4096;
   thread_local std::unordered_map<const Layer*, Span> successors;
   thread_local const Layer* last = nullptr;
@@ -235,7 +235,7 @@ void linear(const Layer& layer, const float* x, const float* residual, float* y,
             rows * (slice + 1) / slices - row)
         .run(threads);
   }
-  read_ahead(successor(layer));
+  read_ahead(note_and_predict(layer));
 }
 
 void weight_row(const Layer& layer, int64_t id, float* y) {

@@ -32,7 +32,8 @@ inline const Layer& layer_in(const Tensor& packed) {
   const uint8_t* bytes = data<uint8_t>(packed);
   const auto* layer = reinterpret_cast<const Layer*>(bytes);
   TORCH_CHECK(uintptr_t(bytes) % alignof(Layer) == 0 && size_t(packed.numel()) >= sizeof(Layer) &&
-                  packed.numel() == packed_bytes(*layer),
+                  packed.numel() == packed_bytes(*layer) &&
+                  (layer->format != Format::kStepped || target().activation_steps > 1),
               "this layer was not packed for ", target().name);
   return *layer;
 }

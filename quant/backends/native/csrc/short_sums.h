@@ -8,6 +8,8 @@
 //
 // A lane takes two channels from each of kStripes stripes of the row. An outlier fills only its own
 // run of 64 channels, so it lengthens no lane by much, and about 96% of real tiles pass.
+//
+// int4 has a tile of its own here, since its sums are always short.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// All of a model's blocks as one operator. Going back to Python after each product costs a small
+// A run of blocks as one operator. Going back to Python after each product costs a small
 // decoder a third of its step. Only binding.cpp includes this.
 #pragma once
 
