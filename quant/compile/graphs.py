@@ -2,8 +2,9 @@
 
 import itertools
 import types
+import zlib
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from quant.compile.torch_private import CompileRecord
 from quant.errors import ModelError, UnwarmedShapeError
 from quant.events import Emit, GuardsTimed, Recompiled, RecompileReason, Unwarmed
 from quant.options import OnUnwarmed
-from quant.sealed import SealedFolder
+from quant.sealed import SealedFolder, write
 
 GUARD_SAMPLE_PERIOD = 64  # Forward passes.
 # Graphs that a function may have beyond its buckets, for changes of dtype or of torch's state.
@@ -113,7 +114,7 @@ class Graphs:
                 )
             if action == "eager":
                 return self.eager(*inputs)
-        with self._compiling():
+        with self._compiling(key):
             output = self._run(inputs)
         self._known.add(key)
         return output
@@ -143,12 +144,14 @@ class Graphs:
         return x
 
     @contextmanager
-    def _compiling(self) -> Iterator[None]:
+    def _compiling(self, key: Hashable) -> Iterator[None]:
         """Of replicas that start together, one compiles and the others find its work."""
         torch_private.allow_graphs(max(self._buckets, len(self._known) + 1) + _SPARE_GRAPHS)
+        done = self._cache.path / f"{zlib.crc32(repr(key).encode()):08x}.done"
         with self._cache.locked(), torch_private.inductor_cache(self._cache.path):
             try:
-                yield
+                with torch_private.no_precompiled_header() if done.exists() else nullcontext():
+                    yield
             except torch_private.GRAPH_BREAKS as error:
                 place = torch_private.break_location(error) or "an unknown line"
                 cause = str(error).strip().splitlines()[0]
@@ -156,6 +159,7 @@ class Graphs:
                     f"The model does not compile as one graph: {cause}, at {place}. "
                     "Rewrite that line with tensor operations."
                 ) from error
+            write(done, b"")
             self._cache.seal(changing=True)
 
 

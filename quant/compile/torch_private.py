@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch._dynamo
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
@@ -99,3 +100,13 @@ def inductor_cache(folder: Path) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def no_precompiled_header() -> Iterator[None]:
+    """For graphs that are on disk. Before Inductor looks for a kernel there, it spends seconds on a
+    header in TMPDIR, which a new container lacks. Its option for that is part of a graph's key."""
+    from torch._inductor import codecache
+
+    with mock.patch.object(codecache, "_precompile_header", return_value=None):
+        yield

@@ -1,5 +1,6 @@
 """Loading an engine into this process, for a replica or for `--warm-only`."""
 
+import gc
 import logging
 import os
 import sys
@@ -46,7 +47,12 @@ def host_engine(
     if settings.source is not None:
         Source.open(settings.source)  # A wrong name should not have to wait for torch's import.
 
+    # Torch's modules live for good, and the collector would walk them again and again.
+    gc.disable()
     from serve.engines.load import load_engine
+
+    gc.freeze()
+    gc.enable()
 
     engine = load_engine(settings.model_copy(update={"threads": threads}), cache_dir, emit)
     _announce(engine.info)

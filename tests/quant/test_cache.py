@@ -1,5 +1,6 @@
 """The disk cache: what it reuses, what it shares, and what it rebuilds."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -123,11 +124,12 @@ def test_an_unwritable_cache_gets_one_line(tiny_vit, own_cache):
         start(tiny_vit, own_cache)
 
 
-def test_a_restart_generates_no_code_and_damaged_code_is_rebuilt(tiny_vit):
-    def restart():
+def test_a_restart_generates_no_code_and_damaged_code_is_rebuilt(tiny_vit, tmp_path):
+    def restart(**environment):
         command = [sys.executable, "-m", "serve", "run", tiny_vit, "--warm-only", "--max-batch=1"]
         # Settings that no other test serves, so that this entry is ours to damage.
-        subprocess.run([*command, "--backend=native", "--scheme=w8", "--skip=patches"], check=True)
+        command += ["--backend=native", "--scheme=w8", "--skip=patches"]
+        subprocess.run(command, check=True, env=os.environ | environment)
         files = (path for path in graphs.rglob("*") if path.suffix in (".cpp", ".so"))
         return {path: path.stat().st_mtime_ns for path in files}
 
@@ -135,7 +137,8 @@ def test_a_restart_generates_no_code_and_damaged_code_is_rebuilt(tiny_vit):
     with load(Source.open(tiny_vit), runtime) as (_, entry):
         graphs = entry.graphs.path
     generated = restart()
-    assert restart() == generated
+    assert restart(TMPDIR=str(tmp_path)) == generated  # As in a new container.
+    assert not list(tmp_path.rglob("*.gch"))
     library = next(path for path in generated if path.suffix == ".so")
     library.write_bytes(library.read_bytes()[:1000])
     assert restart().keys() == generated.keys()
