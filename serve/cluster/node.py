@@ -2,7 +2,8 @@
 
 The keeper is in its own session, so a Ctrl-C or a SIGTERM to the server's process group leaves Ray
 up while requests drain. It ends all of Ray when its stdin closes, however the server ended. It
-also leaves out the dashboard, the autoscaler and the log monitor, which `ray.init` cannot.
+also leaves out the dashboard and its agent, the autoscaler and the log monitor, which `ray.init`
+cannot.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
@@ -45,7 +46,7 @@ _LOCAL_TUNING = {
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_prestart_worker_first_driver": "0",
-    "RAY_enable_worker_prestart": "0",
+    "RAY_enable_worker_prestart": "1",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
     "RAY_raylet_check_gc_period_milliseconds": "1000",
@@ -54,6 +55,12 @@ _LOCAL_TUNING = {
     "RAY_kill_idle_workers_interval_ms": "2000",
     # Ray would otherwise run Python's full garbage collection in each replica now and then.
     "RAY_local_gc_interval_s": str(365 * 24 * 3600),
+}
+_RAYLET_FLAGS = {
+    # The raylet needs some process here. This one only waits for its input to close.
+    "--dashboard_agent_command": 'sh -c "exec cat"',
+    # The controller's process and the first replica's start together, and not one for each CPU.
+    "--num_prestart_python_workers": "2",
 }
 _OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray takes. Next to nothing is put there.
 _PR_SET_CHILD_SUBREAPER = 36
@@ -124,6 +131,8 @@ class LocalNode:
 
 def _start(folder: Path, head: str | None, cpus: int) -> str:
     # Ray offers no public way to leave these processes out.
+    from ray import _raylet
+    from ray._private import services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -131,6 +140,17 @@ def _start(folder: Path, head: str | None, cpus: int) -> str:
         def start_api_server(self, **options: object) -> None:
             self._webui_url = ""
 
+        def start_raylet(self, *args: Any, **options: Any) -> None:
+            # The raylet waits for the agent to name its ports. -1 says that there is none.
+            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                name = getattr(_raylet, f"{port}_PORT_NAME")
+                _raylet.persist_port(self.get_session_dir_path(), self._node_id, name, -1)
+            super().start_raylet(*args, **options)
+
+    start_process = services.start_ray_process
+    services.start_ray_process = lambda command, *args, **options: start_process(
+        [_leaner(word) for word in command], *args, **options
+    )
     logging.getLogger("ray").setLevel(logging.ERROR)
     parameters = RayParams(
         gcs_address=head,
@@ -148,6 +168,11 @@ def _start(folder: Path, head: str | None, cpus: int) -> str:
         include_log_monitor=False,  # type: ignore[arg-type]
     )
     return LeanNode(parameters, head=head is None, shutdown_at_exit=False).gcs_address
+
+
+def _leaner(word: str) -> str:
+    flag = word.partition("=")[0]
+    return f"{flag}={_RAYLET_FLAGS[flag]}" if flag in _RAYLET_FLAGS else word
 
 
 def _kill_descendants() -> None:
