@@ -89,6 +89,7 @@ def break_location(error: Exception) -> str | None:
 @contextmanager
 def inductor_cache(folder: Path) -> Iterator[None]:
     """Inductor and Triton read these variables at each use."""
+    _skip_unused_triton_key()
     wanted = {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder / "triton")}
     before = {name: os.environ.get(name) for name in wanted}
     os.environ.update(wanted)
@@ -110,3 +111,11 @@ def no_precompiled_header() -> Iterator[None]:
 
     with mock.patch.object(codecache, "_precompile_header", return_value=None):
         yield
+
+
+def _skip_unused_triton_key() -> None:
+    """Inductor hashes all of Triton for a graph's key, and without a GPU then drops the hash."""
+    from torch._inductor import codecache
+
+    if not torch.cuda.is_available() and hasattr(codecache, "triton_key"):
+        codecache.triton_key = lambda: None

@@ -144,7 +144,8 @@ def _start(folder: Path, head: str | None, cpus: int) -> str:
             # The raylet waits for the agent to name its ports. -1 says that there is none.
             for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
                 name = getattr(_raylet, f"{port}_PORT_NAME")
-                _raylet.persist_port(self.get_session_dir_path(), self._node_id, name, -1)
+                session = self.get_session_dir_path()
+                _raylet.persist_port(session, self._node_id, name, -1)  # type: ignore[attr-defined]
             super().start_raylet(*args, **options)
 
     start_process = services.start_ray_process
