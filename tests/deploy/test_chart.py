@@ -150,7 +150,8 @@ def test_the_dashboard_is_shipped_unchanged():
 
 
 def test_ray_is_tuned_as_an_embedded_one_is():
-    embedded = local_environment()
+    # Only an embedded Ray can be told to start two workers ahead, and not one for each CPU.
+    embedded = local_environment() | {"RAY_enable_worker_prestart": "0"}
     for pod in render({"mode": "cluster"}).pods.values():
         variables = pod["spec"]["containers"][0]["env"]
         plain = {v["name"]: v["value"] for v in variables if "value" in v and "RAY_" in v["name"]}
