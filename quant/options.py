@@ -11,6 +11,8 @@ Scheme = Literal["w8a8", "w4a8", "w8", "none"]
 BackendName = Literal["auto", "native", "onednn", "triton", "reference"]
 Device = Literal["auto", "cpu", "cuda"]
 Pooling = Literal["cls", "mean"]
+# What turns a classifier's logits into its scores.
+ClassScores = Literal["softmax", "sigmoid", "none"]
 OnUnwarmed = Literal["compile", "eager", "refuse"]
 
 

@@ -92,6 +92,9 @@ class ModelOptions(_Strict):
     skip: tuple[str, ...] = Field((), description="Patterns of layers that stay in float.")
     pooling: Pooling = Field("cls", description="How an image's tokens become its embedding.")
     chat_template: str | None = Field(None, description="A Jinja template, or a file with one.")
+    generation_config: bool = Field(
+        True, description="Over HTTP, take sampling defaults from generation_config.json."
+    )
     stream_interval: Seconds = Field(
         0.05, ge=0, le=1, description="Seconds between the updates of a stream, at least."
     )

@@ -11,6 +11,7 @@ from quant.errors import InputError, QuantError, UnwarmedShapeError
 from quant.events import Warmed
 from quant.onednn_log import OnednnLog
 from quant.runtime import Runtime
+from quant.system import cpu_name
 from serve.engines.messages import EngineInfo
 from serve.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, ServeError
 
@@ -55,6 +56,7 @@ class Lifecycle:
             weight_bytes=weight_bytes,
             kv_cache_bytes=kv_cache_bytes,
             memory=memory,
+            processor=torch.cuda.get_device_name(runtime.device) if self.on_gpu else cpu_name(),
         )
 
 

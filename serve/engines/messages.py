@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from quant.generation import GenerationDefaults
 from quant.images import Preprocessing
+from quant.options import ClassScores
 from quant.tokenizer import TokenizerFiles
 from serve.errors import ServeError
 
@@ -25,6 +27,7 @@ class EngineInfo:
     weight_bytes: int
     kv_cache_bytes: int = 0
     memory: str = ""  # A text model's weights, cache and context against its limit, in one line.
+    processor: str = ""  # The name of the CPU or the GPU.
 
 
 # A card tells a frontend all that it needs of a model, so frontends read no model files.
@@ -36,6 +39,7 @@ class VisionCard:
     labels: tuple[str, ...]  # Empty for a model with no classifier.
     width: int
     max_batch: int
+    class_scores: ClassScores = "softmax"
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class TextCard:
     vocab_size: int
     max_context: int
     max_batch: int  # Sequences that run at once.
+    generation: GenerationDefaults = field(default_factory=GenerationDefaults)
 
 
 @dataclass(frozen=True)

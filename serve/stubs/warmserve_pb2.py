@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 
 
 from serve.stubs import POOL as _POOL
-DESCRIPTOR = _POOL.AddSerializedFile(b'\n\x1bserve/stubs/warmserve.proto\x12\x0cwarmserve.v1\"r\n\tReplyInfo\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x15\n\rqueue_seconds\x18\x03 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x04 \x01(\x01\x12\x12\n\nbatch_size\x18\x05 \x01(\r\"S\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\r\n\x05top_k\x18\x04 \x01(\r\"N\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\x12\r\n\x05logit\x18\x04 \x01(\x02\"?\n\x0e\x43lassification\x12-\n\x0bpredictions\x18\x01 \x03(\x0b\x32\x18.warmserve.v1.Prediction\"h\n\x10\x43lassifyResponse\x12-\n\x07results\x18\x01 \x03(\x0b\x32\x1c.warmserve.v1.Classification\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\"T\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\x11\n\tnormalize\x18\x04 \x01(\x08\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"c\n\rEmbedResponse\x12+\n\nembeddings\x18\x01 \x03(\x0b\x32\x17.warmserve.v1.Embedding\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xd8\x03\n\x12SamplingParameters\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x04H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x12\n\nignore_eos\x18\n \x01(\x08\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x08\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0c \x01(\x05H\t\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seedB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\xd8\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12+\n\x08messages\x18\x04 \x03(\x0b\x32\x19.warmserve.v1.ChatMessage\x12\x15\n\rprompt_tokens\x18\x05 \x03(\r\x12\x32\n\x08sampling\x18\x06 \x01(\x0b\x32 .warmserve.v1.SamplingParameters\x12\x1a\n\x12template_arguments\x18\x07 \x01(\t\"f\n\x0cTokenLogprob\x12\r\n\x05token\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\"O\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x18\n\x10generated_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xf5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\x12\x33\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12\"\n\x05usage\x18\x06 \x01(\x0b\x32\x13.warmserve.v1.Usage\x12%\n\x04info\x18\x07 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\"\x0f\n\rStatusRequest\"J\n\tRecompile\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\r\n\x05guard\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x01(\t\"\xd7\x02\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0f\n\x07node_id\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x07 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x08 \x01(\t\x12\x17\n\x0finstruction_set\x18\t \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\n \x01(\t\x12\x0f\n\x07threads\x18\x0b \x01(\r\x12\x14\n\x0cweight_bytes\x18\x0c \x01(\x04\x12\x16\n\x0ekv_cache_bytes\x18\r \x01(\x04\x12\x0e\n\x06warmed\x18\x0e \x01(\r\x12\x0f\n\x07\x62uckets\x18\x0f \x01(\r\x12+\n\nrecompiles\x18\x10 \x03(\x0b\x32\x17.warmserve.v1.Recompile\x12\x0f\n\x07message\x18\x11 \x01(\t\"\x99\x02\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06scheme\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\r\x12\x17\n\x0freplicas_wanted\x18\x07 \x01(\r\x12-\n\x08replicas\x18\x08 \x03(\x0b\x32\x1b.warmserve.v1.ReplicaStatus\x12\x0f\n\x07message\x18\t \x01(\t\x12\x11\n\tmax_batch\x18\n \x01(\r\x12\x13\n\x0bmax_context\x18\x0b \x01(\r\x12\x12\n\nvocab_size\x18\x0c \x01(\r\x12\x19\n\x11has_chat_template\x18\r \x01(\x08\"N\n\x0eStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.warmserve.v1.ModelStatus\x12\x11\n\thttp_port\x18\x02 \x01(\r\"<\n\x0bLoadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07options\x18\x03 \x01(\t\"\x0e\n\x0cLoadResponse\"\x1d\n\rUnloadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x10\n\x0eUnloadResponse\".\n\x0cScaleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\x0f\n\rScaleResponse2\xe5\x01\n\tInference\x12I\n\x08\x43lassify\x12\x1d.warmserve.v1.ClassifyRequest\x1a\x1e.warmserve.v1.ClassifyResponse\x12@\n\x05\x45mbed\x12\x1a.warmserve.v1.EmbedRequest\x1a\x1b.warmserve.v1.EmbedResponse\x12K\n\x08Generate\x12\x1d.warmserve.v1.GenerateRequest\x1a\x1e.warmserve.v1.GenerateResponse0\x01\x32\x92\x02\n\x05\x41\x64min\x12\x43\n\x06Status\x12\x1b.warmserve.v1.StatusRequest\x1a\x1c.warmserve.v1.StatusResponse\x12=\n\x04Load\x12\x19.warmserve.v1.LoadRequest\x1a\x1a.warmserve.v1.LoadResponse\x12\x43\n\x06Unload\x12\x1b.warmserve.v1.UnloadRequest\x1a\x1c.warmserve.v1.UnloadResponse\x12@\n\x05Scale\x12\x1a.warmserve.v1.ScaleRequest\x1a\x1b.warmserve.v1.ScaleResponseb\x06proto3')
+DESCRIPTOR = _POOL.AddSerializedFile(b'\n\x1bserve/stubs/warmserve.proto\x12\x0cwarmserve.v1\"r\n\tReplyInfo\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x15\n\rqueue_seconds\x18\x03 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x04 \x01(\x01\x12\x12\n\nbatch_size\x18\x05 \x01(\r\"S\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\r\n\x05top_k\x18\x04 \x01(\r\"N\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\x12\r\n\x05logit\x18\x04 \x01(\x02\"?\n\x0e\x43lassification\x12-\n\x0bpredictions\x18\x01 \x03(\x0b\x32\x18.warmserve.v1.Prediction\"h\n\x10\x43lassifyResponse\x12-\n\x07results\x18\x01 \x03(\x0b\x32\x1c.warmserve.v1.Classification\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\"T\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\x11\n\tnormalize\x18\x04 \x01(\x08\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"c\n\rEmbedResponse\x12+\n\nembeddings\x18\x01 \x03(\x0b\x32\x17.warmserve.v1.Embedding\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xf6\x03\n\x12SamplingParameters\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x04H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x12\n\nignore_eos\x18\n \x01(\x08\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x08\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0c \x01(\x05H\t\x88\x01\x01\x12\x12\n\x05min_p\x18\r \x01(\x01H\n\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seedB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x08\n\x06_min_p\"\xd8\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12+\n\x08messages\x18\x04 \x03(\x0b\x32\x19.warmserve.v1.ChatMessage\x12\x15\n\rprompt_tokens\x18\x05 \x03(\r\x12\x32\n\x08sampling\x18\x06 \x01(\x0b\x32 .warmserve.v1.SamplingParameters\x12\x1a\n\x12template_arguments\x18\x07 \x01(\t\"f\n\x0cTokenLogprob\x12\r\n\x05token\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\"O\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x18\n\x10generated_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xf5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\x12\x33\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12\"\n\x05usage\x18\x06 \x01(\x0b\x32\x13.warmserve.v1.Usage\x12%\n\x04info\x18\x07 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\"\x0f\n\rStatusRequest\"J\n\tRecompile\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\r\n\x05guard\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x01(\t\"\xea\x02\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0f\n\x07node_id\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x07 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x08 \x01(\t\x12\x17\n\x0finstruction_set\x18\t \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\n \x01(\t\x12\x0f\n\x07threads\x18\x0b \x01(\r\x12\x14\n\x0cweight_bytes\x18\x0c \x01(\x04\x12\x16\n\x0ekv_cache_bytes\x18\r \x01(\x04\x12\x0e\n\x06warmed\x18\x0e \x01(\r\x12\x0f\n\x07\x62uckets\x18\x0f \x01(\r\x12+\n\nrecompiles\x18\x10 \x03(\x0b\x32\x17.warmserve.v1.Recompile\x12\x0f\n\x07message\x18\x11 \x01(\t\x12\x11\n\tprocessor\x18\x12 \x01(\t\"\xb2\x02\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06scheme\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\r\x12\x17\n\x0freplicas_wanted\x18\x07 \x01(\r\x12-\n\x08replicas\x18\x08 \x03(\x0b\x32\x1b.warmserve.v1.ReplicaStatus\x12\x0f\n\x07message\x18\t \x01(\t\x12\x11\n\tmax_batch\x18\n \x01(\r\x12\x13\n\x0bmax_context\x18\x0b \x01(\r\x12\x12\n\nvocab_size\x18\x0c \x01(\r\x12\x19\n\x11has_chat_template\x18\r \x01(\x08\x12\x17\n\x0fstream_interval\x18\x0e \x01(\x01\"N\n\x0eStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.warmserve.v1.ModelStatus\x12\x11\n\thttp_port\x18\x02 \x01(\r\"<\n\x0bLoadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07options\x18\x03 \x01(\t\"\x0e\n\x0cLoadResponse\"\x1d\n\rUnloadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x10\n\x0eUnloadResponse\".\n\x0cScaleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\x0f\n\rScaleResponse2\xe5\x01\n\tInference\x12I\n\x08\x43lassify\x12\x1d.warmserve.v1.ClassifyRequest\x1a\x1e.warmserve.v1.ClassifyResponse\x12@\n\x05\x45mbed\x12\x1a.warmserve.v1.EmbedRequest\x1a\x1b.warmserve.v1.EmbedResponse\x12K\n\x08Generate\x12\x1d.warmserve.v1.GenerateRequest\x1a\x1e.warmserve.v1.GenerateResponse0\x01\x32\x92\x02\n\x05\x41\x64min\x12\x43\n\x06Status\x12\x1b.warmserve.v1.StatusRequest\x1a\x1c.warmserve.v1.StatusResponse\x12=\n\x04Load\x12\x19.warmserve.v1.LoadRequest\x1a\x1a.warmserve.v1.LoadResponse\x12\x43\n\x06Unload\x12\x1b.warmserve.v1.UnloadRequest\x1a\x1c.warmserve.v1.UnloadResponse\x12@\n\x05Scale\x12\x1a.warmserve.v1.ScaleRequest\x1a\x1b.warmserve.v1.ScaleResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,39 +51,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHATMESSAGE']._serialized_start=713
   _globals['_CHATMESSAGE']._serialized_end=757
   _globals['_SAMPLINGPARAMETERS']._serialized_start=760
-  _globals['_SAMPLINGPARAMETERS']._serialized_end=1232
-  _globals['_GENERATEREQUEST']._serialized_start=1235
-  _globals['_GENERATEREQUEST']._serialized_end=1451
-  _globals['_TOKENLOGPROB']._serialized_start=1453
-  _globals['_TOKENLOGPROB']._serialized_end=1555
-  _globals['_USAGE']._serialized_start=1557
-  _globals['_USAGE']._serialized_end=1636
-  _globals['_GENERATERESPONSE']._serialized_start=1639
-  _globals['_GENERATERESPONSE']._serialized_end=1884
-  _globals['_STATUSREQUEST']._serialized_start=1886
-  _globals['_STATUSREQUEST']._serialized_end=1901
-  _globals['_RECOMPILE']._serialized_start=1903
-  _globals['_RECOMPILE']._serialized_end=1977
-  _globals['_REPLICASTATUS']._serialized_start=1980
-  _globals['_REPLICASTATUS']._serialized_end=2323
-  _globals['_MODELSTATUS']._serialized_start=2326
-  _globals['_MODELSTATUS']._serialized_end=2607
-  _globals['_STATUSRESPONSE']._serialized_start=2609
-  _globals['_STATUSRESPONSE']._serialized_end=2687
-  _globals['_LOADREQUEST']._serialized_start=2689
-  _globals['_LOADREQUEST']._serialized_end=2749
-  _globals['_LOADRESPONSE']._serialized_start=2751
-  _globals['_LOADRESPONSE']._serialized_end=2765
-  _globals['_UNLOADREQUEST']._serialized_start=2767
-  _globals['_UNLOADREQUEST']._serialized_end=2796
-  _globals['_UNLOADRESPONSE']._serialized_start=2798
-  _globals['_UNLOADRESPONSE']._serialized_end=2814
-  _globals['_SCALEREQUEST']._serialized_start=2816
-  _globals['_SCALEREQUEST']._serialized_end=2862
-  _globals['_SCALERESPONSE']._serialized_start=2864
-  _globals['_SCALERESPONSE']._serialized_end=2879
-  _globals['_INFERENCE']._serialized_start=2882
-  _globals['_INFERENCE']._serialized_end=3111
-  _globals['_ADMIN']._serialized_start=3114
-  _globals['_ADMIN']._serialized_end=3388
+  _globals['_SAMPLINGPARAMETERS']._serialized_end=1262
+  _globals['_GENERATEREQUEST']._serialized_start=1265
+  _globals['_GENERATEREQUEST']._serialized_end=1481
+  _globals['_TOKENLOGPROB']._serialized_start=1483
+  _globals['_TOKENLOGPROB']._serialized_end=1585
+  _globals['_USAGE']._serialized_start=1587
+  _globals['_USAGE']._serialized_end=1666
+  _globals['_GENERATERESPONSE']._serialized_start=1669
+  _globals['_GENERATERESPONSE']._serialized_end=1914
+  _globals['_STATUSREQUEST']._serialized_start=1916
+  _globals['_STATUSREQUEST']._serialized_end=1931
+  _globals['_RECOMPILE']._serialized_start=1933
+  _globals['_RECOMPILE']._serialized_end=2007
+  _globals['_REPLICASTATUS']._serialized_start=2010
+  _globals['_REPLICASTATUS']._serialized_end=2372
+  _globals['_MODELSTATUS']._serialized_start=2375
+  _globals['_MODELSTATUS']._serialized_end=2681
+  _globals['_STATUSRESPONSE']._serialized_start=2683
+  _globals['_STATUSRESPONSE']._serialized_end=2761
+  _globals['_LOADREQUEST']._serialized_start=2763
+  _globals['_LOADREQUEST']._serialized_end=2823
+  _globals['_LOADRESPONSE']._serialized_start=2825
+  _globals['_LOADRESPONSE']._serialized_end=2839
+  _globals['_UNLOADREQUEST']._serialized_start=2841
+  _globals['_UNLOADREQUEST']._serialized_end=2870
+  _globals['_UNLOADRESPONSE']._serialized_start=2872
+  _globals['_UNLOADRESPONSE']._serialized_end=2888
+  _globals['_SCALEREQUEST']._serialized_start=2890
+  _globals['_SCALEREQUEST']._serialized_end=2936
+  _globals['_SCALERESPONSE']._serialized_start=2938
+  _globals['_SCALERESPONSE']._serialized_end=2953
+  _globals['_INFERENCE']._serialized_start=2956
+  _globals['_INFERENCE']._serialized_end=3185
+  _globals['_ADMIN']._serialized_start=3188
+  _globals['_ADMIN']._serialized_end=3462
 # @@protoc_insertion_point(module_scope)

@@ -4,9 +4,10 @@ from dataclasses import asdict
 from typing import ClassVar
 
 from serve.cluster.status import ModelStatus, ReplicaStatus
-from serve.engines.messages import Card, TextCard
+from serve.engines.messages import TextCard
 from serve.frontend.access import Level
 from serve.frontend.call import Origin
+from serve.frontend.catalog import ServedModel
 from serve.frontend.rpc.router import Servicer
 from serve.frontend.service import Service
 from serve.frontend.validation import json_object
@@ -23,8 +24,8 @@ class Admin(Servicer):
 
     async def Status(self, request: pb.StatusRequest, origin: Origin) -> pb.StatusResponse:
         catalog = self._service.catalog
-        cards = {model.name: model.card for model in catalog.served()}
-        models = [_model(status, cards.get(status.name)) for status in catalog.statuses()]
+        served = {model.name: model for model in catalog.served()}
+        models = [_model(status, served.get(status.name)) for status in catalog.statuses()]
         if not origin.is_admin:
             for model in models:
                 _hide_machines(model)
@@ -44,7 +45,7 @@ class Admin(Servicer):
         return pb.ScaleResponse()
 
 
-def _model(status: ModelStatus, card: Card | None) -> pb.ModelStatus:
+def _model(status: ModelStatus, served: ServedModel | None) -> pb.ModelStatus:
     model = pb.ModelStatus(
         name=status.name,
         state=status.state,
@@ -55,9 +56,10 @@ def _model(status: ModelStatus, card: Card | None) -> pb.ModelStatus:
         replicas_wanted=status.replicas_wanted,
         replicas=map(_replica, status.replicas),
         message=status.message,
-        max_batch=card.max_batch if card else 0,
+        max_batch=served.card.max_batch if served else 0,
     )
-    if isinstance(card, TextCard):
+    if served and isinstance(card := served.card, TextCard):
+        model.stream_interval = served.settings.stream_interval
         model.max_context = card.max_context
         model.vocab_size = card.vocab_size
         model.has_chat_template = bool(card.tokenizer.chat_template)
@@ -82,6 +84,7 @@ def _replica(status: ReplicaStatus) -> pb.ReplicaStatus:
         replica.backend_reason = info.backend_reason
         replica.instruction_set = info.instruction_set
         replica.device = info.device
+        replica.processor = info.processor
         replica.threads = info.threads
         replica.weight_bytes = info.weight_bytes
         replica.kv_cache_bytes = info.kv_cache_bytes
