@@ -24,6 +24,7 @@ from serve.cluster.messages import (
     LogLine,
     Order,
     ReplicaEvent,
+    ReplicaFailed,
     Report,
     VersionView,
     View,
@@ -265,6 +266,7 @@ class Controller:
             return
         self._remove(version, replica)
         version.problem = problem
+        self._events.append((model.name, [ReplicaFailed()]))
         # Ray takes some seconds to see that a node is dead, and meanwhile it looks inviting.
         misplaced = died and replica.status.state == "pending" and actors.node_is_dead(replica)
         if replica.status.state not in ("ready", "draining") and not misplaced:

@@ -25,8 +25,13 @@ class BatchRan:
     seconds: float
 
 
+@dataclass(frozen=True, slots=True)
+class ReplicaFailed:
+    """A replica died, hung or could not start. The controller says this in its place."""
+
+
 # A replica hands each of these out once: with the next reply, or to the controller when idle.
-ReplicaEvent = Event | StepStats | BatchRan
+ReplicaEvent = Event | StepStats | BatchRan | ReplicaFailed
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from quant import events
 from quant.options import OnUnwarmed
 from serve import tracing
-from serve.cluster.messages import BatchRan, ReplicaEvent
+from serve.cluster.messages import BatchRan, ReplicaEvent, ReplicaFailed
 from serve.engines.messages import StepStats
 
 STAGES = ("decode", "queue", "transport", "compute")
@@ -54,6 +54,7 @@ class ModelFamilies:
         self.prefix_hits = counter("prefix_hit_tokens", "Prompt tokens found in the KV cache.")
         self.preemptions = counter("preemptions", "Streams set back for want of KV blocks.")
         self.retries = counter("retries", "Requests sent again after a replica was lost.")
+        self.failures = counter("replica_failures", "Replicas that died, hung or did not start.")
         self.stage = histogram(
             "stage_seconds", "One stage of one request.", _STAGE, "replica", "stage"
         )
@@ -82,6 +83,7 @@ class ModelMetrics:
         self._prefill = families.prefill.labels(name)
         self._prefix_hits = families.prefix_hits.labels(name)
         self._preemptions = families.preemptions.labels(name)
+        self._failures = families.failures.labels(name)
         self._stages: dict[str, dict[str, Histogram]] = {}
         self._kernels: set[tuple[str, str]] = set()
         for reason in get_args(events.RecompileReason):
@@ -105,6 +107,8 @@ class ModelMetrics:
                 case BatchRan():
                     self._batch_size.observe(event.size)
                     self._step.observe(event.seconds)
+                case ReplicaFailed():
+                    self._failures.inc()
                 case events.Padded():
                     self._padded.inc(event.rows)
                 case events.GuardsTimed():

@@ -117,6 +117,7 @@ def test_requests_past_their_deadline_are_not_computed(rig):
 
 
 def test_a_poisonous_request_costs_two_replicas_and_its_company_nothing(rig):
+    failures = rig.server.metrics().total("replica_failures_total", model="own")
     replies = [rig.block(1), rig.send(ECHO, 2)]
     rig.wait_for_gauge("admitted_requests", 2)
     replies += [rig.send(ECHO, 3), rig.send(ECHO, 4)]
@@ -127,6 +128,7 @@ def test_a_poisonous_request_costs_two_replicas_and_its_company_nothing(rig):
         poison.result()
     assert [reply.result() for reply in replies] == [[1], [2], [3], [4]]
     assert sum(13 in batch for batch in rig.batches()) == 2
+    rig.wait_for_gauge("replica_failures_total", failures + 2)
 
 
 def test_a_load_that_fails_or_finds_no_room_leaves_the_old_version_serving(rig, tmp_path):
