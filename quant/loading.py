@@ -17,7 +17,7 @@ from quant.cache import ModelCache, content_digests
 from quant.checkpoint.read import checkpoint_recipe
 from quant.errors import ModelError
 from quant.layers import Layer
-from quant.models.parts import Recipe
+from quant.models.parts import Recipe, scheme_of
 from quant.options import Scheme
 from quant.runtime import Runtime
 from quant.schemes import quantize_layer
@@ -30,13 +30,6 @@ def float_recipe(source: Source) -> Recipe:
     if source.checkpoint:
         raise ModelError(f"{source.name} is a warmserve checkpoint. Name the original float model.")
     return source.family.recipe(source.family.read_config(source), Weights(source))
-
-
-def scheme_of(name: str, scheme: Scheme, skip: Sequence[str]) -> Scheme:
-    """The scheme of one layer. Embeddings and heads lose too much in int4, and stay in int8."""
-    if any(fnmatchcase(name, pattern) for pattern in skip):
-        return "none"
-    return "w8a8" if scheme == "w4a8" and not name.startswith("blocks.") else scheme
 
 
 def quantized(recipe: Recipe, scheme: Scheme, skip: Sequence[str] = ()) -> Recipe:

@@ -21,6 +21,7 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "dinov2": ("vision", "dinov2"),
     "llama": ("text", "llama"),
     "mistral": ("text", "llama"),
+    "ministral": ("text", "llama"),
     "qwen2": ("text", "llama"),
     "qwen3": ("text", "llama"),
     "gpt2": ("text", "gpt2"),
@@ -72,7 +73,7 @@ class Source:
 
     def json(self, name: str) -> dict[str, Any] | None:
         """A JSON file of the model, or None if it has none of that name."""
-        return _read_json(self.folder / name)
+        return read_json(self.folder / name)
 
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, whole or in shards."""
@@ -108,7 +109,7 @@ def _weight_files(name: str, folder: Path, allow_pickle: bool) -> list[Path]:
     for single in ["model.safetensors", *(["pytorch_model.bin"] if allow_pickle else [])]:
         if (folder / single).is_file():
             return [folder / single]
-        if (index := _read_json(folder / f"{single}.index.json")) is not None:
+        if (index := read_json(folder / f"{single}.index.json")) is not None:
             if not isinstance(places := index.get("weight_map"), dict):
                 raise ModelError(f"{name} has no weight_map in {single}.index.json. Copy it again.")
             return present({Path(str(shard)).name for shard in places.values()})
@@ -118,20 +119,24 @@ def _weight_files(name: str, folder: Path, allow_pickle: bool) -> list[Path]:
     )
 
 
-def _read_json(path: Path) -> dict[str, Any] | None:
-    if not path.is_file():
-        return None
+def _parse(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise ModelError(f"{path} cannot be read ({error}). Correct or replace it.") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The object in a model's file, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    if not isinstance(content := _parse(path), dict):
         raise ModelError(f"{path} holds no JSON object. Correct or replace it.")
     return content
 
 
 def _read_config(name: str, folder: Path) -> dict[str, Any]:
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     if config is None:
         raise ModelError(f"{name} has no config.json. Save the model with save_pretrained().")
     if quantization := config.get("quantization_config"):
@@ -150,7 +155,26 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
             f"{name} brings code of its own (auto_map), which is never run. Remove auto_map from "
             f"a copy if it is a plain {config['model_type']} model."
         )
+    for key in "configuration_files", "transformers_weights":
+        if config.get(key) not in (None, [], "model.safetensors", "model.safetensors.index.json"):
+            raise ModelError(
+                f"{name} has {key}={config[key]!r} in its config.json, which is not supported. "
+                "Load it in transformers, and save it again with save_pretrained()."
+            )
+    if FAMILIES[config["model_type"]][0] == "text" and _pools(folder):
+        raise ModelError(
+            f"{name} is an embedding model (its modules.json has a pooling step), and text "
+            "embeddings are not supported. Use a model that generates text."
+        )
     return config
+
+
+def _pools(folder: Path) -> bool:
+    """An embedding model of sentence-transformers may have a generator's very config.json."""
+    modules = _parse(folder / "modules.json") if (folder / "modules.json").is_file() else []
+    return isinstance(modules, list) and any(
+        isinstance(module, dict) and "Pooling" in str(module.get("type")) for module in modules
+    )
 
 
 def _refuse_formats(name: str, files: list[str], allow_pickle: bool) -> None:

@@ -15,6 +15,8 @@ from quant.source import Source
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # A task's model holds the base model under one of these.
 _PREFIXES = ("model.", "transformer.", "vit.", "deit.", "dinov2.")
+# A load reads the config several times, and comparing two tables reads both whole.
+_DIFFERENCES: dict[object, bool] = {}
 
 
 class Weights:
@@ -56,11 +58,24 @@ class Weights:
             )
         return tensor
 
-    def linear(self, names: dict[str, int], width: int) -> tuple[Tensor, Tensor | None]:
-        """The weights and biases of several {module: rows} that share an input, merged."""
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both tensors are stored, and with different values."""
+        if first not in self or second not in self:
+            return False
+        places = self._places[first], self._places[second]
+        key = tuple((file, file.stat().st_ctime_ns, name) for file, name in places)
+        if key not in _DIFFERENCES:
+            _DIFFERENCES[key] = not torch.equal(self.get(first, -1, -1), self.get(second, -1, -1))
+        return _DIFFERENCES[key]
+
+    def linear(
+        self, names: dict[str, int], width: int, *, bias: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
+        """The weights and biases of several {module: rows} that share an input, merged.
+        Without `bias`, the model has none there, whatever its files hold."""
         weights = [self.get(f"{name}.weight", rows, width) for name, rows in names.items()]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        if not any(f"{name}.bias" in self for name in names):
+        if not bias or not any(f"{name}.bias" in self for name in names):
             return weight, None
         biases = [self.get(f"{name}.bias", rows) for name, rows in names.items()]
         return weight, torch.cat(biases).float()

@@ -18,7 +18,7 @@ VISION_CLASSES = {
 }
 
 
-def vision(folder, family="vit", *, architecture=None, seed=0, picture=32, **config):
+def vision(folder, family="vit", *, architecture=None, seed=0, picture=32, save=None, **config):
     """A model of 32x32 pictures and ten classes. Returns the folder."""
     import transformers
 
@@ -31,7 +31,8 @@ def vision(folder, family="vit", *, architecture=None, seed=0, picture=32, **con
     if family != "dinov2":
         settings["intermediate_size"] = 100
     build = getattr(transformers, architecture or VISION_CLASSES[family])
-    _save(build, transformers.AutoConfig.for_model(family, **settings | config), folder, seed)
+    made = transformers.AutoConfig.for_model(family, **settings | config)
+    _save(build, made, folder, seed, **save or {})
     preprocessor = {
         "image_processor_type": "ViTImageProcessor",
         "size": {"height": picture, "width": picture},
@@ -56,6 +57,14 @@ def decoder(folder, family="llama", *, seed=0, save=None, dtype=None, **config):
     made = transformers.AutoConfig.for_model(family, **settings | config)
     _save(transformers.AutoModelForCausalLM.from_config, made, folder, seed, dtype, **save or {})
     _write_tokenizer(Path(folder))
+    return Path(folder)
+
+
+def edit(folder, file="config.json", /, **changes):
+    """Sets keys in a JSON file of the model, which need not exist. `...` removes a key."""
+    path = Path(folder) / file
+    content = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
     return Path(folder)
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from quant.backends.reference import ReferenceBackend
 from quant.calibration.gptq import InputStatistics, round_calibrated
 from quant.layers import Layer
-from quant.loading import LoadedParts, float_recipe, quantized, scheme_of
+from quant.loading import LoadedParts, float_recipe, quantized
 from quant.models.decoder_config import DecoderConfig
+from quant.models.parts import scheme_of
 from quant.models.stages import WindowBlock, text_stages
 from quant.source import Source
 

@@ -30,6 +30,7 @@ SHARD_BYTES = 512 << 20
 
 _COPIED = (
     *("config.json", "generation_config.json", "preprocessor_config.json"),
+    *("processor_config.json", "added_tokens.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
     *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
 )

@@ -1,16 +1,20 @@
 """All that is known of a language model before its weights are read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from quant.backends.base import BLOCK_SIZE, AttentionShape
 from quant.errors import ModelError
 from quant.layers import Activation
+from quant.models.parts import scheme_of
 from quant.models.rope import Rope
 from quant.options import Scheme
+from quant.rotation import padded
 from quant.source import Source
+from quant.weights import Weights
 
-_BITS: dict[Scheme, float] = {"none": 32, "w8": 8, "w8a8": 8, "w4a8": 4.5}
+_BITS: dict[Scheme, float] = {"w8": 8, "w8a8": 8, "w4a8": 4.5}
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,9 @@ class DecoderConfig:
     attention: tuple[AttentionShape, ...]  # One for each layer.
     rope: Rope | None  # None if positions are learned.
     tied: bool  # The head is the embedding table.
-    end_tokens: frozenset[int]
+    end_tokens: frozenset[int]  # The configs'. The tokenizer may name one more.
+    biased: frozenset[str] = frozenset()  # The layers of a block that may have a bias.
+    qk_norm: bool = False
 
     @classmethod
     def read(cls, source: Source) -> Self:
@@ -40,13 +46,39 @@ class DecoderConfig:
         depth = -(-self.attention[0].head_dim // BLOCK_SIZE) * BLOCK_SIZE
         return self.num_layers * 2 * self.attention[0].kv_heads * depth * 2
 
-    def weight_bytes(self, scheme: Scheme) -> int:
-        """An estimate, which leaves out scales and norms."""
-        shape = self.attention[0]
-        attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-        blocks = self.num_layers * self.width * (attention + (2 + self.gated) * self.hidden)
-        tables = (1 if self.tied else 2) * self.vocab_size * self.width
-        return int(blocks * _BITS[scheme] + tables * max(_BITS[scheme], 8)) // 8
+    def weight_bytes(self, scheme: Scheme, skip: Sequence[str] = (), float_bits: int = 32) -> int:
+        """An estimate, which leaves out scales and norms. `float_bits` is the back end's."""
+        bits = _BITS | {"none": float_bits}
+        layers = sum(
+            rows * padded(inputs) * bits[scheme_of(name, scheme, skip)]
+            for name, (rows, inputs) in self._layer_shapes().items()
+        )
+        positions = 0 if self.rope else self.max_positions * self.width * float_bits
+        return int(layers + positions) // 8
+
+    def _layer_shapes(self) -> dict[str, tuple[int, int]]:
+        shape, width = self.attention[0], self.width
+        block = {
+            "qkv": ((shape.heads + 2 * shape.kv_heads) * shape.head_dim, width),
+            "out": (width, shape.heads * shape.head_dim),
+            "up": ((1 + self.gated) * self.hidden, width),
+            "down": (width, self.hidden),
+        }
+        tables = ["head"] if self.tied else ["head", "embedding"]
+        return dict.fromkeys(tables, (self.vocab_size, width)) | {
+            f"blocks.{i}.{name}": size
+            for i in range(self.num_layers)
+            for name, size in block.items()
+        }
+
+
+def read_tied(source: Source, embedding: str, *, default: bool) -> bool:
+    """As in transformers, a stored head that differs from the embedding outranks the config."""
+    if not source.config.get("tie_word_embeddings", default):
+        return False
+    if source.checkpoint:
+        return source.checkpoint.dimensions.get("tables") != 2
+    return not Weights(source).differ("lm_head.weight", embedding)
 
 
 def read_end_tokens(source: Source) -> frozenset[int]:

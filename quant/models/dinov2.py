@@ -2,7 +2,7 @@
 
 from quant.layers import Layer
 from quant.models import vit
-from quant.models.parts import ConfigReader, Recipe
+from quant.models.parts import BlockRecipe, ConfigReader, Recipe
 from quant.models.vision import VisionConfig
 from quant.source import Source
 from quant.weights import Weights
@@ -20,12 +20,20 @@ def read_config(source: Source) -> VisionConfig:
         eps=reader.number("layer_norm_eps", 1e-6),
         lead_tokens=1,
         classifier_input="cls_and_mean" if shared["labels"] else "cls",
+        gated=bool(swiglu),
     )
 
 
 def recipe(config: VisionConfig, weights: Weights) -> Recipe:
     width, hidden = config.width, config.hidden
-    gated = "encoder.layer.0.mlp.weights_in.weight" in weights
+    renamed = "encoder.layer.0.attention.q_proj.weight" in weights
+    *projections, output = vit.attention_names(renamed)
+    if not config.gated:
+        fc1, fc2 = {"fc1": hidden}, "fc2"
+    elif renamed:
+        fc1, fc2 = {"gate_proj": hidden, "up_proj": hidden}, "down_proj"
+    else:
+        fc1, fc2 = {"weights_in": 2 * hidden}, "weights_out"
 
     def scaled(name: str, inputs: int, layer_scale: str) -> Layer:
         """A layer with the LayerScale that follows it folded in."""
@@ -34,17 +42,18 @@ def recipe(config: VisionConfig, weights: Weights) -> Recipe:
         return Layer(weight * scale[:, None], None if bias is None else bias * scale)
 
     def qkv(at: str) -> Layer:
-        return vit.attention_input(config, weights, at, "norm1")
+        return vit.attention_input(config, weights, at, projections, "norm1")
 
     def out(at: str) -> Layer:
-        return scaled(f"{at}.attention.output.dense", width, f"{at}.layer_scale1")
+        return scaled(f"{at}.{output}", width, f"{at}.layer_scale1")
 
     def up(at: str) -> Layer:
-        names = {f"{at}.mlp.weights_in": 2 * hidden} if gated else {f"{at}.mlp.fc1": hidden}
+        names = {f"{at}.mlp.{name}": rows for name, rows in fc1.items()}
         norm = weights.layer_norm(f"{at}.norm2", width, config.eps)
-        return Layer(*weights.linear(names, width), norm, config.activation, gated)
+        return Layer(*weights.linear(names, width), norm, config.activation, config.gated)
 
     def down(at: str) -> Layer:
-        return scaled(f"{at}.mlp.{'weights_out' if gated else 'fc2'}", hidden, f"{at}.layer_scale2")
+        return scaled(f"{at}.mlp.{fc2}", hidden, f"{at}.layer_scale2")
 
-    return vit.assemble(config, weights, {"qkv": qkv, "out": out, "up": up, "down": down})
+    block: BlockRecipe = {"qkv": qkv, "out": out, "up": up, "down": down}
+    return vit.assemble(config, weights, block, "encoder.layer")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from quant.backends.base import AttentionShape
 from quant.layers import Layer
-from quant.models.decoder_config import DecoderConfig, read_end_tokens
+from quant.models.decoder_config import DecoderConfig, read_end_tokens, read_tied
 from quant.models.parts import ConfigReader, Recipe, for_each_block
 from quant.source import Source
 from quant.weights import Weights
@@ -16,13 +16,17 @@ def read_config(source: Source) -> DecoderConfig:
     reader = ConfigReader(source)
     reader.require_task("LMHeadModel")
     reader.require("add_cross_attention", False)
-    width = reader.size("n_embd", 768)
-    heads = reader.divisor("n_head", width, 12)
+    reader.require_attention(causal=True)
+    # The names that other families use outrank GPT-2's own.
+    width = reader.size("hidden_size", reader.size("n_embd", 768))
+    heads = reader.divisor(
+        "num_attention_heads" if "num_attention_heads" in source.config else "n_head", width, 12
+    )
     scale = (width // heads) ** -0.5 if reader.get("scale_attn_weights", True) else 1.0
     by_depth = reader.get("scale_attn_by_inverse_layer_idx", False)
     return DecoderConfig(
         vocab_size=reader.size("vocab_size", 50257),
-        max_positions=reader.size("n_positions", 1024),
+        max_positions=reader.size("max_position_embeddings", reader.size("n_positions", 1024)),
         width=width,
         hidden=reader.size("n_inner", 4 * width),
         activation=reader.activation("activation_function", "gelu_new"),
@@ -30,11 +34,12 @@ def read_config(source: Source) -> DecoderConfig:
         eps=reader.number("layer_norm_epsilon", 1e-5),
         attention=tuple(
             AttentionShape(heads, heads, width // heads, 0, scale / (i + 1 if by_depth else 1), 0.0)
-            for i in range(reader.size("n_layer", 12))
+            for i in range(reader.size("num_hidden_layers", reader.size("n_layer", 12)))
         ),
         rope=None,
-        tied=bool(reader.get("tie_word_embeddings", True)),
+        tied=read_tied(source, "wte.weight", default=True),
         end_tokens=read_end_tokens(source),
+        biased=frozenset({"qkv", "out", "up", "down"}),
     )
 
 

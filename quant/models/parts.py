@@ -1,6 +1,7 @@
 """What lies between a family's checkpoint and a network: named parts, made one at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from quant.backends.base import Backend, Linear
 from quant.errors import ModelError
 from quant.layers import Activation, Layer
+from quant.options import Scheme
 from quant.source import Source
 
 # Each part is read only when it is asked for, so no more than one is ever in memory in float.
@@ -25,6 +27,13 @@ def for_each_block(block: BlockRecipe, prefix: str, count: int) -> Recipe:
         for i in range(count)
         for name, make in block.items()
     }
+
+
+def scheme_of(name: str, scheme: Scheme, skip: Sequence[str]) -> Scheme:
+    """The scheme of one layer. Embeddings and heads lose too much in int4, and stay in int8."""
+    if any(fnmatchcase(name, pattern) for pattern in skip):
+        return "none"
+    return "w8a8" if scheme == "w4a8" and not name.startswith("blocks.") else scheme
 
 
 class Parts(Protocol):
@@ -53,8 +62,9 @@ _ACTIVATIONS: dict[str, Activation] = {
 class ConfigReader:
     """Reads config.json, and refuses by name what cannot be followed."""
 
-    def __init__(self, source: Source) -> None:
-        self._name, self._config = source.name, source.config
+    def __init__(self, source: Source, defaults: Mapping[str, Any] | None = None) -> None:
+        """`defaults` stand for keys that the file lacks, but not for those that it sets to null."""
+        self._name, self._config = source.name, {**(defaults or {}), **source.config}
         self.model_type: str = source.config["model_type"]
 
     def get(self, key: str, default: T) -> T:
@@ -87,6 +97,12 @@ class ConfigReader:
     def require(self, key: str, value: object) -> None:
         if self.get(key, value) != value:
             self.refuse(key, f"Use a model where it is {value!r}.")
+
+    def require_attention(self, *, causal: bool) -> None:
+        """transformers lets any model's config change its mask, or set its layers apart."""
+        self.require("is_causal", causal)
+        if self.get("per_layer_config", None):
+            self.refuse("per_layer_config", "Use a model whose layers are all alike.")
 
     def require_task(self, *suffixes: str) -> None:
         """Refuses a checkpoint whose head is for another task."""

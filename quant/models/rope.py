@@ -32,9 +32,12 @@ def read_rope(reader: ConfigReader, head_dim: int) -> tuple[Rope, int]:
         given = {name: value for name, value in given.items() if value is not None}
         if given.get("partial_rotary_factor", 1.0) != 1.0:
             reader.refuse(key, "Use a model whose partial_rotary_factor is 1.")
+        if any(isinstance(value, dict) for value in given.values()):
+            reader.refuse(key, "Use a model with the same rotary embedding in all its layers.")
         theta = float(given.get("rope_theta", reader.number("rope_theta", 10_000)))
         plain = 1 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
         trained = given.get("original_max_position_embeddings", max_positions)
+        trained = reader.get("original_max_position_embeddings", trained)
         amplitude = 1.0
         match given.get("rope_type", given.get("type", "default")):
             case "default" | "dynamic":  # Dynamic scaling starts beyond the longest context served.
@@ -69,8 +72,8 @@ def _yarn(given: dict[str, Any], head_dim: int, theta: float, trained: int) -> t
         return 1 + 0.1 * weight * math.log(max(given["factor"], 1))
 
     first, last = (
-        pair_that_turns(given.get("beta_fast", 32)),
-        pair_that_turns(given.get("beta_slow", 1)),
+        pair_that_turns(given.get("beta_fast") or 32),
+        pair_that_turns(given.get("beta_slow") or 1),
     )
     if given.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)

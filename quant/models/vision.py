@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from quant.images import Preprocessing
 from quant.layers import Activation
 from quant.models.parts import Parts
-from quant.options import Pooling
+from quant.options import ClassScores, Pooling
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class VisionConfig:
     labels: tuple[str, ...]  # Empty if there is no classifier.
     # What the classifier reads: the class token, both lead tokens, or the class token and the mean.
     classifier_input: Literal["cls", "lead", "cls_and_mean"]
+    class_scores: ClassScores = "softmax"
+    qkv_bias: bool = True
+    gated: bool = False
+    fixed_positions: bool = False  # The position embeddings are for pictures of just this size.
 
     @property
     def grid(self) -> tuple[int, int]:

@@ -17,7 +17,7 @@ class VisionRunner:
     ) -> None:
         config: VisionConfig = source.family.read_config(source)
         self.labels, self.width = config.labels, config.width
-        self.preprocessing = config.preprocessing
+        self.preprocessing, self.class_scores = config.preprocessing, config.class_scores
         with load(source, runtime) as (parts, cache):
             blocks = [Block(config, parts, i, config.tokens) for i in range(config.num_layers - 1)]
             body = runtime.backend.encoder_stack(blocks, config.heads) or nn.Sequential(*blocks)

@@ -17,7 +17,9 @@ class VisionModel:
 
     def __init__(self, runner: VisionRunner, max_batch: int) -> None:
         preprocessing = runner.preprocessing
-        self.card = VisionCard(preprocessing, tuple(runner.labels), runner.width, max_batch)
+        self.card = VisionCard(
+            preprocessing, tuple(runner.labels), runner.width, max_batch, runner.class_scores
+        )
         self.inputs = (TensorSpec((3, preprocessing.height, preprocessing.width), "float32"),)
         self.weight_bytes = runner.weight_bytes
         self._runner = runner

@@ -1,7 +1,5 @@
 """In float, each family gives the answers of transformers' own model."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -25,6 +23,7 @@ def runtime(scheme="none", backend="native"):
     return made
 
 
+NEW_NAMES = {"save": {"save_original_format": False}}
 VISION = {
     "vit": {},
     "vit without biases or a head": {"architecture": "ViTModel", "qkv_bias": False},
@@ -37,6 +36,14 @@ VISION = {
     "dinov2": {"family": "dinov2", "picture": 24},
     "dinov2 classifier": {"family": "dinov2", "architecture": "Dinov2ForImageClassification"},
     "dinov2 with swiglu": {"family": "dinov2", "use_swiglu_ffn": True},
+    "vit with the new names": NEW_NAMES,
+    "deit with the new names": {"family": "deit", **NEW_NAMES},
+    "dinov2 with the new names": {"family": "dinov2", **NEW_NAMES},
+    "dinov2 with swiglu and the new names": {
+        "family": "dinov2",
+        "use_swiglu_ffn": True,
+        **NEW_NAMES,
+    },
 }
 
 
@@ -90,6 +97,11 @@ DECODERS = {
         "sliding_window": 11,
         "layer_types": ["full_attention", "sliding_attention"],
     },
+    "ministral": {
+        "family": "ministral",
+        "sliding_window": 11,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "qwen2": {
         "family": "qwen2",
         "use_sliding_window": True,
@@ -141,9 +153,7 @@ def test_only_the_int8_layers_of_text_models_are_stepped(tiny_vit, tiny_llama):
 
 
 def edited(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return Source.open(folder)
+    return Source.open(tiny.edit(folder, **changes))
 
 
 def test_yarn_added_to_a_config_lengthens_its_context(tmp_path):

@@ -23,11 +23,7 @@ def model(tiny_llama, tmp_path):
 
 
 def configure(**changes):
-    def change(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return change
+    return lambda folder: tiny.edit(folder, **changes)
 
 
 def rename(name):
@@ -66,6 +62,16 @@ REFUSALS = {
     "hidden_act='tanh'.*one of gelu": configure(hidden_act="tanh"),
     "hidden_size='96'.*positive whole number": configure(hidden_size="96"),
     "architectures=.*ForCausalLM": configure(architectures=["LlamaForSequenceClassification"]),
+    "is_causal=False": configure(is_causal=False),
+    "embedding model.*modules.json": lambda at: (at / "modules.json").write_text(
+        json.dumps([{"idx": 1, "type": "sentence_transformers.models.Pooling"}])
+    ),
+    "per_layer_config=": configure(per_layer_config={"1": {"rms_norm_eps": 0.1}}),
+    "rope_parameters=.*all its layers": configure(
+        rope_parameters={"full_attention": {"rope_theta": 5.0}}
+    ),
+    "transformers_weights='other": configure(transformers_weights="other.safetensors"),
+    "configuration_files=": configure(configuration_files=["config.4.0.0.json"]),
     "lacks the tensor layers.2.*belong together": configure(num_hidden_layers=3),
     r"of shape \[140, 96\].*calls for \[100, 96\]": configure(intermediate_size=100),
     "no config.json.*save_pretrained": lambda at: (at / "config.json").unlink(),

@@ -1,7 +1,10 @@
 """Sizes and assembles a text engine."""
 
+import logging
+
 import torch
 
+from quant.generation import GenerationDefaults
 from quant.models.decoder_config import DecoderConfig
 from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
 from quant.source import Source
@@ -14,6 +17,8 @@ from serve.engines.text.engine import TextEngine
 from serve.engines.text.memory import Footprint, plan_memory
 from serve.engines.text.scheduler import Limits, Scheduler
 from serve.settings import ModelSettings
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MAX_SEQUENCES = 64
 
@@ -28,11 +33,14 @@ def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecyc
     runtime, on_gpu = lifecycle.runtime, lifecycle.on_gpu
     config = DecoderConfig.read(source)
     tokenizer = TokenizerFiles.read(source.folder, settings.chat_template)
+    generation = _generation_defaults(source, settings)
+    skip = source.checkpoint.skip if source.checkpoint else settings.skip
+    float_bits = torch.finfo(runtime.backend.dtype).bits
     # Each running stream takes one token of every step.
     max_sequences = min(settings.max_batch or DEFAULT_MAX_SEQUENCES, settings.max_step_tokens)
     plan = plan_memory(
         Footprint(
-            weight_bytes=config.weight_bytes(runtime.scheme),
+            weight_bytes=config.weight_bytes(runtime.scheme, skip, float_bits),
             kv_bytes_per_token=config.kv_bytes_per_token,
             block_size=BLOCK_SIZE,
             max_positions=config.max_positions,
@@ -59,10 +67,24 @@ def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecyc
         prefix_cache=settings.prefix_cache,
     )
     return TextEngine(
-        TextCard(tokenizer, config.vocab_size, plan.max_context, max_sequences),
+        TextCard(tokenizer, config.vocab_size, plan.max_context, max_sequences, generation),
         lifecycle.info(runner.weight_bytes, plan.kv_cache_bytes, plan.summary),
         runner,
         Scheduler(BlockPool(plan.num_blocks), limits),
         lifecycle,
         settings.warm,
     )
+
+
+def _generation_defaults(source: Source, settings: ModelSettings) -> GenerationDefaults:
+    if not settings.generation_config:
+        return GenerationDefaults()
+    defaults = GenerationDefaults.read(source)
+    if defaults.unsupported:
+        log.warning(
+            "%s asks to generate with %s, which is not supported. HTTP requests are refused until "
+            "the setting generation_config is off; gRPC takes no defaults from the model.",
+            source.name,
+            ", ".join(defaults.unsupported),
+        )
+    return defaults
