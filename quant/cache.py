@@ -9,8 +9,10 @@ models/<weights and settings>/<machine and code>/
 import hashlib
 import json
 import logging
+import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ import torch
 from torch import Tensor
 
 from quant import system
+from quant.errors import QuantError
 from quant.sealed import SealedFolder, mapped, write, write_for_mapping
 
 log = logging.getLogger(__name__)
@@ -30,10 +33,12 @@ class ModelCache:
         stamp = _stamp()
         folder = cache_dir / "models" / _digest(identity) / _digest(stamp)
         self.layers, self.graphs = SealedFolder(folder / "layers"), SealedFolder(folder / "graphs")
+        # Said first, as a read-only cache that lacks the entry ends at the lock.
+        if not os.path.exists(folder):  # noqa: PTH110
+            _explain_misfits(folder.parent, stamp)
         with self.graphs.locked():
             self.graphs.verify()
             if not (folder / "stamp.json").exists():
-                _explain_misfits(folder.parent, stamp)
                 write(folder / "stamp.json", json.dumps(stamp).encode())
 
     def packed_layers(self, make: Callable[[], Iterable[tuple[str, Tensor]]]) -> dict[str, Tensor]:
@@ -75,7 +80,8 @@ def content_digests(files: Iterable[Path], cache_dir: Path) -> list[str]:
         if noted[32:] != hashlib.sha256(digest).digest():
             with file.open("rb") as content:
                 digest = hashlib.file_digest(content, "sha256").digest()
-            write(note, digest + hashlib.sha256(digest).digest())
+            with suppress(QuantError):  # A read-only cache does without the note.
+                write(note, digest + hashlib.sha256(digest).digest())
         digests.append(digest.hex())
     return digests
 

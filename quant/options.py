@@ -26,7 +26,11 @@ def default_cache_dir() -> Path:
         next(filter(os.path.exists, [folder, *folder.parents])), os.W_OK
     ):
         return folder
-    # A container's user may have no home. The cache holds code, so it must be that user's own.
+    return private_temp_dir()  # A container's user may have no home.
+
+
+def private_temp_dir() -> Path:
+    """A folder for caches in TMPDIR. They hold code, so it must be this user's own."""
     folder = Path(tempfile.gettempdir(), f"warmserve-{os.getuid()}")
     with suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,5 +1,6 @@
 """A cache folder that processes share, and that notices damage."""
 
+import hashlib
 import json
 import logging
 import mmap
@@ -13,19 +14,28 @@ from pathlib import Path
 from filelock import FileLock
 
 from quant.errors import QuantError
+from quant.options import private_temp_dir
 
 log = logging.getLogger(__name__)
+
+_LINKED_BYTES = 1 << 20  # An overlay links files of this size, and copies smaller ones.
 
 
 class SealedFolder:
     """Files, and a manifest of their checksums. Hold `locked()` to verify, write or seal.
 
     Files are only ever added or unlinked, so a process that has mapped one keeps it whole.
+
+    A folder that cannot be written, such as an image's, is used through an overlay in TMPDIR,
+    because Inductor takes locks even to read. `path` is then the overlay's.
     """
 
     def __init__(self, path: Path) -> None:
+        self._lower: Path | None = None
+        if os.path.isdir(path) and not os.access(path, os.W_OK):  # noqa: PTH112
+            self._lower, path = path, _overlay_of(path)
         self.path = path
-        self._manifest = path.with_name(f"{path.name}.json")
+        self._manifest = _manifest_of(path)
         self._lock = FileLock(path.with_name(f"{path.name}.lock"))
 
     @contextmanager
@@ -36,13 +46,15 @@ class SealedFolder:
         except OSError as error:
             raise _unwritable(self.path, error) from error
         try:
+            if self._lower and not self._manifest.exists():
+                self._fill_from(self._lower)
             yield
         finally:
             self._lock.release()
 
     def verify(self) -> None:
         """Drops what an interrupted writer left, and everything if a sealed file has changed."""
-        sealed, present = self._sealed(), self._files()
+        sealed, present = _sealed(self.path), self._files()
         for name, checksum in sealed.items():
             if name not in present or _checksum(self.path / name) != checksum:
                 log.warning("%s is damaged or gone, so its cache is rebuilt", self.path / name)
@@ -55,7 +67,7 @@ class SealedFolder:
 
     def seal(self, changing: bool = False) -> None:
         """Records the new files. With `changing`, the writer may have replaced old ones too."""
-        before = self._sealed()
+        before = _sealed(self.path)
         kept = {} if changing else before
         now = {name: kept.get(name) or _checksum(self.path / name) for name in self._files()}
         if now != before:
@@ -63,15 +75,40 @@ class SealedFolder:
             write(draft, json.dumps(now).encode())
             draft.replace(self._manifest)
 
+    def _fill_from(self, lower: Path) -> None:
+        """Takes over what `lower` has sealed. `verify` then finds any file that is missing."""
+        sealed = _sealed(lower)
+        for name in sealed:
+            original, copy = lower.absolute() / name, self.path / name
+            with suppress(OSError):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.unlink(missing_ok=True)
+                if original.stat().st_size >= _LINKED_BYTES:
+                    copy.symlink_to(original)
+                else:
+                    shutil.copyfile(original, copy)
+        write(self._manifest, json.dumps(sealed).encode())
+
     def _files(self) -> set[str]:
         files = (path for path in self.path.rglob("*") if path.is_file() and path.suffix != ".lock")
         return {str(path.relative_to(self.path)) for path in files}
 
-    def _sealed(self) -> dict[str, int]:
-        try:
-            return dict(json.loads(self._manifest.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
+
+def _manifest_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.json")
+
+
+def _sealed(folder: Path) -> dict[str, int]:
+    try:
+        return dict(json.loads(_manifest_of(folder).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _overlay_of(folder: Path) -> Path:
+    """Named for the folder's content too, so that a new image does not meet an old overlay."""
+    key = hashlib.sha256(repr((folder.absolute(), _sealed(folder))).encode()).hexdigest()[:16]
+    return private_temp_dir() / "overlays" / key
 
 
 def write(path: Path, content: bytes | memoryview) -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -143,3 +144,45 @@ def test_a_restart_generates_no_code_and_damaged_code_is_rebuilt(tiny_vit, tmp_p
     library.write_bytes(library.read_bytes()[:1000])
     assert restart().keys() == generated.keys()
     assert library.stat().st_size > 1000
+
+
+def read_only(folder, *command):
+    """`command`, run where `folder` is on a read-only mount."""
+    mount = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, folder, *command]
+
+
+def test_a_warm_cache_serves_from_a_read_only_file_system(tiny_vit, cache_dir, tmp_path):
+    def generated(folder):
+        return {path.name for path in folder.rglob("*") if path.suffix in (".cpp", ".so")}
+
+    if not shutil.which("unshare") or subprocess.call(read_only(tmp_path, "true")):
+        pytest.skip("this user cannot make a mount")
+    warm = [sys.executable, "-m", "serve", "run", "--warm-only", "--max-batch=1"]
+    warm += ["--backend=native", "--scheme=w8", "--skip=patches"]
+    subprocess.run([*warm, tiny_vit], check=True)
+    # An image's files have new inodes, so no digest is remembered.
+    command = read_only(cache_dir, *warm, shutil.copytree(tiny_vit, tmp_path / "copy"))
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "Building" not in done.stderr and "rebuilt" not in done.stderr
+    assert set() < generated(tmp_path) <= generated(cache_dir)
+    assert not list(tmp_path.rglob("*.gch"))
+
+
+def test_an_overlay_links_large_files_and_mends_damage_without_touching_them(tmp_path, monkeypatch):
+    lower, large = SealedFolder(tmp_path / "entry"), bytes(2 << 20)
+    with lower.locked():
+        (lower.path / "large").write_bytes(large)
+        lower.seal()
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    overlay = SealedFolder(lower.path)
+    with overlay.locked():
+        overlay.verify()
+        assert (overlay.path / "large").samefile(lower.path / "large")
+        (lower.path / "large").write_bytes(large[1:])
+        overlay.verify()
+        assert not list(overlay.path.iterdir())
+    assert (lower.path / "large").read_bytes() == large[1:]

@@ -98,10 +98,11 @@ def _recall(note: Path, tiles: Sequence[Tile]) -> Tile | None:
 
 
 def _remember(note: Path, tile: Tile) -> None:
-    note.parent.mkdir(parents=True, exist_ok=True)
-    draft = note.with_suffix(f".{os.getpid()}")
-    draft.write_text(repr(tile))
-    draft.replace(note)
+    with suppress(OSError):  # With a read-only cache, the next start times the tiles again.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        draft = note.with_suffix(f".{os.getpid()}")
+        draft.write_text(repr(tile))
+        draft.replace(note)
 
 
 @cache
