@@ -1,6 +1,5 @@
 """A user's own text and photos, as a model's inputs."""
 
-import codecs
 import logging
 import re
 from pathlib import Path
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quant.errors import InputError
+from quant.files import PICTURE_SUFFIXES, decode_text, find_pictures
 from quant.images import Preprocessing, decode_image
 from quant.models.decoder_config import DecoderConfig
 from quant.source import Source
@@ -17,15 +17,8 @@ from quant.tokenizer import Tokenizer, TokenizerFiles
 log = logging.getLogger(__name__)
 
 WINDOW = 512  # Tokens.
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 # A long file is read only this far, for each token that is wanted.
 _BYTES_PER_TOKEN = 128
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # It begins like UTF-16's.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = re.compile(r"\A(%PDF-|PK\x03\x04|\{\\rtf)|\x00")
 
 
@@ -36,21 +29,13 @@ def read_text(path: Path, most_bytes: int) -> str:
             data = file.read(most_bytes)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Name a text file.") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    remedy = "Save it as plain text in UTF-8."
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(data)  # It may end mid-character.
-    except UnicodeDecodeError:
-        # Western text has its accents here and there. In other code pages they come in runs.
-        if re.search(rb"[\x80-\xff]{4}|\x00", data):
-            raise InputError(f"{path} is not Unicode text. {remedy}") from None
-        text = data.decode("cp1252", errors="replace")
-        log.warning("%s is not UTF-8, so it is read as Windows-1252", path)
+    text = decode_text(data, path, cut=True)
     if _NOT_TEXT.search(text):
-        raise InputError(f"{path} is a PDF, ZIP or RTF file, or holds NUL characters. {remedy}")
-    return re.sub(r"\r\n?", "\n", text)
+        raise InputError(
+            f"{path} is a PDF, ZIP or RTF file, or holds NUL characters. "
+            "Save it as plain text in UTF-8."
+        )
+    return text
 
 
 def text_windows(
@@ -84,9 +69,7 @@ def read_pictures(path: Path, preprocessing: Preprocessing, count: int) -> Tenso
     path = path.expanduser()
     if not path.exists():
         raise InputError(f"There is no {path}. Name a folder of photos.")
-    files = [path]
-    if path.is_dir():
-        files = sorted(file for file in path.rglob("*") if _is_picture(file.relative_to(path)))
+    files = find_pictures(path)
     count, pictures = min(count, len(files)), []
     for file in (files[i * len(files) // count] for i in range(count)):
         try:
@@ -101,9 +84,3 @@ def read_pictures(path: Path, preprocessing: Preprocessing, count: int) -> Tenso
             f"Name a folder with files that end in {', '.join(PICTURE_SUFFIXES)}."
         )
     return torch.stack(pictures)
-
-
-def _is_picture(file: Path) -> bool:
-    # macOS leaves a hidden `._photo.jpg` beside each photo that it copies.
-    hidden = any(part.startswith(".") for part in file.parts)
-    return file.suffix.lower() in PICTURE_SUFFIXES and not hidden

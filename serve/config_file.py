@@ -1,6 +1,5 @@
 """Reads a YAML file of settings as editors save it, and keeps the line of each value."""
 
-import codecs
 import difflib
 import re
 from collections.abc import Collection
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from quant.files import decode_text
 from serve.errors import InvalidArgument
 
 MAX_BYTES = 16 << 20
@@ -112,13 +112,8 @@ class ConfigFile:
             raise InvalidArgument(f"cannot read {self.path}: {error.strerror}") from None
         if len(data) > MAX_BYTES:
             raise InvalidArgument(f"{self.path} is over {MAX_BYTES >> 20} MiB: is it the config?")
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            text = data.decode("utf-16" if utf16 else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
         # YAML takes only plain spaces around its structure, but editors and web pages give others.
-        text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a\x00").replace("\xa0", " ")
+        text = decode_text(data, self.path).rstrip("\x1a\x00").replace("\xa0", " ")
         return re.sub(r"\A\s*```\w*$|^```\s*\Z", "", text, flags=re.MULTILINE)
 
 

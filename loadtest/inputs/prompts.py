@@ -1,7 +1,11 @@
-"""Prompts from a JSONL file, a JSON array, or a text file with one on each line."""
+"""Prompts from a JSONL file, a JSON array, a table, or a text file with one on each line."""
 
+import contextlib
+import csv
 import difflib
+import io
 import json
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,9 +16,21 @@ from loadtest.errors import LoadTestError
 from loadtest.inputs.text import LineError, plain_name, read_text
 from loadtest.requests import Message
 
-_PROMPT_KEYS = ("messages", "prompt", "text", "text_input")
+log = logging.getLogger(__name__)
+
+_TEXT_KEYS = ("prompt", "text", "text_input")
+_PROMPT_KEYS = ("messages", *_TEXT_KEYS)
 _LENGTH_KEYS = ("max_tokens", "max_completion_tokens", "max_new_tokens", "output_tokens")
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\ufeff]+|(?:#|//|```).*)*")
+# How a file of records begins, even a broken one, and `{name}, hello` or `[INST] Hi` does not.
+_LIKE_JSON = re.compile(
+    r"""\s*(?: \[?\s*\{\s*(?:["'“]|\w+\s*:\s)  # An object's first key.
+             | \[\s*(?:".*"[ \t,\]]*)?$ )     # An array, alone on its line or with strings.""",
+    re.VERBOSE | re.MULTILINE,
+)
+_PART_OF_A_RECORD = re.compile(r'^["\[]|[{}]|"\s*:|^[^"]*",?\s*$')
+_DELIMITERS = ",;\t"
+_HEADER_WITHIN = 50  # Lines. Above the header there may be a title and notes.
 
 
 @dataclass(frozen=True)
@@ -26,24 +42,78 @@ class Prompt:
 def read_prompts(path: Path) -> list[Prompt]:
     """Raises `LoadTestError`, naming the line, for a record that cannot be understood."""
     text = read_text(path)
-    if path.suffix.lower() == ".txt" and not text.lstrip().startswith("{"):
-        prompts = [Prompt(line) for line in text.split("\n") if line.strip()]
-    else:
-        prompts = []
-        for offset, record in _records(path, text):
-            try:
-                prompts.append(_prompt(record))
-            except ValueError as error:
-                raise LineError(path, text.count("\n", 0, offset) + 1, str(error)) from None
-    if not prompts:
-        raise LoadTestError(f"{path} holds no prompts.")
+    read = {".txt": _from_text, ".csv": _from_table, ".tsv": _from_table}
+    if prompts := read.get(path.suffix.lower(), _from_json)(path, text):
+        return prompts
+    raise LoadTestError(f"{path} holds no prompts.")
+
+
+def _from_text(path: Path, text: str) -> list[Prompt]:
+    """A prompt on each line, unless the file is JSON under another name."""
+    if _LIKE_JSON.match(text):
+        return _from_json(path, text)
+    if re.search(r"^[ \t]*[{\[]", text, re.MULTILINE):  # There may be records under a title.
+        with contextlib.suppress(LoadTestError):
+            return _from_json(path, text)
+    return [Prompt(line) for line in text.split("\n") if line.strip()]
+
+
+def _from_table(path: Path, text: str) -> list[Prompt]:
+    if not (found := _find_header(text)):
+        if re.match(r'\s*"[^\n]*"[,;\t]"', text):  # As JSON, each cell would be a prompt.
+            raise LoadTestError(f"{path} has no column named prompt.")
+        return _from_json(path, text)
+    skipped, delimiter, header = found
+    *_, body = text.split("\n", skipped)
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
+    prompts, line = [], skipped + 1
+    try:
+        next(reader)
+        line += 1
+        for row in reader:
+            if any(row[len(header) :]):
+                cause = f"it has {len(row)} cells, and the header has {len(header)}."
+                raise ValueError(f"{cause} Quote a cell that holds {delimiter!r}.")
+            cells = {name: cell for name, cell in zip(header, row, strict=False) if cell.strip()}
+            if cells and row != header:
+                prompts.append(_prompt(cells, _TEXT_KEYS))
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise LineError(path, line, f"this is not CSV ({error}).") from None
+    except ValueError as error:
+        raise LineError(path, line, str(error)) from None
     return prompts
 
 
-def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with its offset, however the values are spread over lines."""
+def _find_header(text: str) -> tuple[int, str, list[str]] | None:
+    """The number of lines above the row that names a column of prompts, its delimiter and cells."""
+    if _LIKE_JSON.match(text):
+        return None
+    names = set(map(plain_name, _TEXT_KEYS))
+    for index, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]):
+        # In a table of one column, no character parts cells.
+        delimiter = max(("\0", *_DELIMITERS), key=line.count)
+        header = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter))
+        if not names.isdisjoint(map(plain_name, header)):
+            return index, delimiter, header
+    return None
+
+
+def _from_json(path: Path, text: str) -> list[Prompt]:
+    prompts, title = [], _title(text)
+    for offset, record in _records(path, text, len(title)):
+        try:
+            prompts.append(_prompt(record))
+        except ValueError as error:
+            raise LineError(path, text.count("\n", 0, offset) + 1, str(error)) from None
+    if title and not title.lstrip().startswith(("#", "//", "```")):
+        log.warning("%s: %r is taken for a title, and left out", path, title.strip()[:60])
+    return prompts
+
+
+def _records(path: Path, text: str, offset: int) -> Iterator[tuple[int, Any]]:
+    """Each JSON value from `offset` on with its own, however the values are spread over lines."""
     decoder = json.JSONDecoder()
-    offset = _title_length(text)
     while True:
         if gap := _BETWEEN_RECORDS.match(text, offset):
             offset = gap.end()
@@ -53,24 +123,33 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             record, end = decoder.raw_decode(text, offset)
         except json.JSONDecodeError as error:
             cause = f"this is not JSON ({error.msg}, column {error.colno})."
-            raise LineError(path, error.lineno, f"{cause} Plain text needs a .txt file.") from None
+            raise LineError(path, error.lineno, f"{cause} {_advice(path, text)}".strip()) from None
         except RecursionError:
             raise LoadTestError(f"{path} is nested too deeply to be a prompt file.") from None
         yield offset, record
         offset = end
 
 
-def _title_length(text: str) -> int:
-    """The length of a first line that is no record, if records follow it."""
-    title, _, rest = text.lstrip().partition("\n")
-    is_title = not re.search(r'^["\[]|{', title) and rest.lstrip().startswith(("{", "[", '"'))
-    return len(text) - len(rest) if is_title else 0
+def _advice(path: Path, text: str) -> str:
+    if path.suffix.lower() == ".txt":
+        return "A .txt file that begins like JSON is read as JSON."
+    if re.search(r'"\s*:', text):
+        return ""
+    return "Plain text needs a .txt file, and a table a .csv file with a column named prompt."
 
 
-def _prompt(record: Any) -> Prompt:
+def _title(text: str) -> str:
+    """The text up to the end of a first line that is no record, if records follow it."""
+    first, _, rest = text.lstrip().partition("\n")
+    if _PART_OF_A_RECORD.search(first) or not rest.lstrip().startswith(("{", "[", '"')):
+        return ""
+    return text[: len(text) - len(rest)]
+
+
+def _prompt(record: Any, keys: tuple[str, ...] = _PROMPT_KEYS) -> Prompt:
     if isinstance(record, str):
         record = {"prompt": record}
-    content = _field(record, _PROMPT_KEYS)
+    content = _field(record, keys)
     if isinstance(content, list) and content:
         content = tuple(_message(item) for item in content)
     elif not isinstance(content, str) or not content:

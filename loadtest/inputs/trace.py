@@ -44,8 +44,7 @@ class TraceRow:
 
 def read_trace(path: Path) -> list[TraceRow]:
     """The rows in the order of time. Raises `LoadTestError`, naming the line of a bad one."""
-    # The cells that matter are ASCII, so any single-byte encoding will do.
-    text = unicodedata.normalize("NFKC", read_text(path, fallback="cp1252"))
+    text = unicodedata.normalize("NFKC", read_text(path))
     delimiter, header_line, header = _find_header(path, text)
     indices = [_column_index(path, header_line, header, column) for column in _COLUMNS]
 

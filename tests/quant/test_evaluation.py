@@ -96,7 +96,6 @@ def test_a_long_text_may_be_cut_inside_a_character(text):
     [
         (b"", "next to no text"),
         (b" \n\n ", "next to no text"),
-        ("Привет, мир".encode("cp1251"), "Save it as plain text in UTF-8"),
         (b"%PDF-1.7 and so on", "Save it as plain text"),
         (b"\x89PNG\r\n\x1a\n\0\0\0", "Save it as plain text"),
     ],

@@ -58,6 +58,7 @@ def test_a_flag_beats_a_variable_which_beats_a_section_which_beats_the_top(read)
         SAMPLE.encode("utf-8-sig"),
         SAMPLE.encode("utf-16"),
         SAMPLE.encode("cp1252"),
+        SAMPLE.replace("Café", "設定、メモ").encode("shift_jis"),
         SAMPLE.replace("\n", "\r\n"),
         SAMPLE.replace("\n", "\r"),
         SAMPLE.replace("\n", " \t\n\n"),
