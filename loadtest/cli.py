@@ -8,6 +8,7 @@ from loadtest.compare import cli as compare
 from loadtest.errors import LoadTestError
 from loadtest.output.tables import printable
 from quant.errors import QuantError
+from serve.cli.flags import Version
 from serve.errors import ServeError
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app.add_typer(compare.app, name="compare")
 
 
 @app.callback()
-def _about() -> None:
+def _about(version: Version = False) -> None:
     """Find out how much a server can take."""
 
 

@@ -6,6 +6,7 @@ import typer
 
 from quant.errors import QuantError
 from serve.cli import local, remote
+from serve.cli.flags import Version
 from serve.cli.run import run
 from serve.errors import ServeError
 
@@ -26,6 +27,11 @@ app.command()(remote.scale)
 app.command()(local.quantize)
 app.command("eval")(local.evaluate)
 app.command()(local.doctor)
+
+
+@app.callback()
+def _options(version: Version = False) -> None:
+    pass
 
 
 def main() -> None:

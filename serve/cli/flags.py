@@ -1,5 +1,6 @@
-"""Flags that are made from the settings, so that the two cannot differ."""
+"""Flags that commands share. Most are made from the settings, so that the two cannot differ."""
 
+import importlib.metadata
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Literal, get_args, get_origin
@@ -14,6 +15,18 @@ from serve.settings import ModelOptions
 Command = Callable[..., None]
 
 _METAVARS = {"ByteSize": "SIZE", "Path": "PATH", "tuple": "A,B", "int": "N", "float": "NUMBER"}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("warmserve", importlib.metadata.version("warmserve"))
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool,
+    typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version."),
+]
 
 
 def with_parameters(command: Command, parameters: Iterable[inspect.Parameter]) -> Command:

@@ -47,8 +47,10 @@ def waiting(message: str) -> AbstractContextManager[object]:
 
 def show_classes(file: Path, result: pb.Classification) -> None:
     print(harmless(file))
-    for prediction in result.predictions:
-        print(f"  {prediction.probability:6.1%}  {harmless(prediction.label)}")
+    # A regression's score is its logit. A softmax and a sigmoid both give probabilities.
+    raw = all(each.probability == each.logit for each in result.predictions)
+    for each in result.predictions:
+        print(f"  {each.probability:{'9.5g' if raw else '6.1%'}}  {harmless(each.label)}")
 
 
 def show_embedding(file: Path, embedding: pb.Embedding) -> None:
@@ -92,7 +94,8 @@ def _replicas(replicas: Sequence[pb.ReplicaStatus]) -> Table:
     for column in "replica", "state", "node", "pid", "back end", "threads", "weights":
         table.add_column(column, overflow="fold")
     for replica in replicas:
-        progress = f" {replica.warmed}/{replica.buckets}" if replica.state == "warming" else ""
+        counted = replica.state == "warming" and replica.buckets  # Known once it has begun.
+        progress = f" {replica.warmed}/{replica.buckets}" if counted else ""
         cells = (
             replica.id,
             replica.state + progress,

@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from quant.files import PICTURE_SUFFIXES, find_pictures
 from serve.cli import output
 from serve.cli.flags import Command, setting_flags, with_parameters
 from serve.client import DEFAULT_ADDRESS, Client, Tls
@@ -24,7 +25,7 @@ _FILES_AT_ONCE = 8
 
 Model = Annotated[str, typer.Option(help="The model's name, if several fit.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Files = Annotated[list[Path], typer.Argument(metavar="FILE...", help="Image files.")]
+Files = Annotated[list[Path], typer.Argument(metavar="FILE...", help="Pictures, or folders.")]
 
 
 def _connection(help: str, envvar: str | None = None, **settings: Any) -> Any:
@@ -71,7 +72,7 @@ def classify(
     as_json: AsJson = False,
 ) -> None:
     """Print the likeliest classes of pictures."""
-    results = []
+    files, results = _pictures(files), []
     for file, reply in _each(files, lambda file: client.classify(file, model=model, top_k=top_k)):
         results.append(_result(file, reply.results[0], reply.info))
         if not as_json:
@@ -88,13 +89,23 @@ def embed(
     as_json: AsJson = False,
 ) -> None:
     """Print the embeddings of pictures, one on each line."""
-    results = []
+    files, results = _pictures(files), []
     ask = functools.partial(client.embed, model=model, normalize=normalize)
     for file, reply in _each(files, ask):
         results.append(_result(file, reply.embeddings[0], reply.info))
         if not as_json:
             output.show_embedding(file, reply.embeddings[0])
     _finish(files, results, as_json)
+
+
+def _pictures(paths: list[Path]) -> list[Path]:
+    files = []
+    for path in paths:
+        if not (found := find_pictures(path)):
+            endings = ", ".join(PICTURE_SUFFIXES)
+            raise InvalidArgument(f"{output.harmless(path)} holds no file that ends in {endings}")
+        files += found
+    return files
 
 
 def _each(files: list[Path], ask: Callable[[Path], Reply]) -> Iterator[tuple[Path, Reply]]:
@@ -140,6 +151,7 @@ def generate(
     temperature: Annotated[float | None, typer.Option(help="Default: 0, which is greedy.")] = None,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
     repetition_penalty: float | None = None,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string. Repeatable.")] = None,
@@ -162,6 +174,7 @@ def generate(
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
+        "min_p": min_p,
         "repetition_penalty": repetition_penalty,
         "seed": seed,
         "stop": stop,

@@ -38,6 +38,18 @@ def test_classify_goes_on_past_bad_files(run, client, file):
     assert result.exit_code == 1
 
 
+@pytest.mark.parametrize("command", ["classify", "embed"])
+def test_a_folder_stands_for_the_pictures_under_it(run, command, file):
+    (trip := file.parent / "trip").mkdir()
+    with pytest.raises(InvalidArgument, match="trip holds no file that ends in"):
+        run(command, trip)
+    for name in ("b.JPG", "._b.JPG", "notes.txt"):
+        (trip / name).write_bytes(picture())
+    result = run(command, file.parent, "--json")
+    files = [each["file"] for each in json.loads(result.stdout)["results"]]
+    assert (files, result.exit_code) == ([str(file), str(trip / "b.JPG")], 0)
+
+
 def test_a_file_over_the_message_limit_is_named(guarded, file):
     file.write_bytes(bytes(2 << 20))
     tls = guarded.tls
