@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loadtest.errors import LoadTestError, RequestFailed
 from loadtest.requests import Model, Send
@@ -44,7 +44,11 @@ async def plan(targets: Sequence[Target], settings: RunSettings, sources: Source
                 raise LoadTestError(f"To sweep {model.name}, set an objective such as --max-p99.")
             if settings.needs_metrics:
                 await _require_metrics(metrics, model)
-            send = round_robin([await _sender(target, model, sources) for target in group])
+            views = [await _as_served(target, model, sources) for target in group]
+            send = round_robin([t.sender(view) for t, view in zip(group, views, strict=True)])
+            # Frontends of one cluster name the same replicas. The first to name one is believed.
+            replicas = {each.id: each for view in reversed(views) for each in view.replicas}
+            model = replace(model, replicas=tuple(replicas.values()))
             addresses = tuple(str(target.address) for target in group)
             name = f"{model.name} on {addresses[0]}" if settings.separately else model.name
             jobs.append(Job(name, addresses, model, send, sources.workload(model), metrics))
@@ -73,14 +77,14 @@ async def _require_metrics(metrics: dict[str, Credentials], model: Model) -> Non
             )
 
 
-async def _sender(target: Target, model: Model, sources: Sources) -> Send:
+async def _as_served(target: Target, model: Model, sources: Sources) -> Model:
     with _asking(target):
         its_own = await target.describe(model.name)
     if its_own.kind != model.kind:
         raise LoadTestError(f"{model.name} is not a {model.kind} model on {target.address}.")
     if model.kind == "text" and sources.has_chat and not target.takes_chat:
         raise LoadTestError(f"{target.address} has no chat in its protocol. Send plain prompts.")
-    return target.sender(its_own)
+    return its_own
 
 
 @contextlib.contextmanager

@@ -18,6 +18,20 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Replica:
+    """How warmserve runs a model. What it does not tell is empty."""
+
+    id: str
+    scheme: str
+    backend: str
+    instruction_set: str
+    device: str
+    processor: str = ""
+    threads: int = 0
+    source: str = ""
+
+
+@dataclass(frozen=True)
 class Model:
     """What a server tells of one of its models."""
 
@@ -26,6 +40,8 @@ class Model:
     max_context: int | None = None
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
+    replicas: tuple[Replica, ...] = ()
+    stream_interval: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +80,8 @@ class Reply:
     arrivals: "array[float]" = field(default_factory=lambda: array("d"))
     prompt_tokens: int = 0
     output_tokens: int = 0
+    # The tokens in each piece, where the protocol tells.
+    piece_tokens: "array[int]" = field(default_factory=lambda: array("I"))
 
 
 # Sends one request to one model and reads the whole answer, or raises `RequestFailed`.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from loadtest.loops import Recording
-from loadtest.requests import Kind
+from loadtest.requests import Kind, Replica
 from loadtest.scrape import Activity
 from loadtest.summary import Summary
 from loadtest.units import format_number
@@ -44,6 +44,8 @@ class Series:
     stages: list[Stage] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     swept: bool = False
+    replicas: tuple[Replica, ...] = ()  # As the run began.
+    stream_interval: float | None = None
 
     @property
     def best(self) -> Stage | None:

@@ -72,6 +72,8 @@ class _SeriesRunner:
             model.kind,
             workload.description,
             swept=settings.sweep,
+            replicas=model.replicas,
+            stream_interval=model.stream_interval,
         )
         self.series.notes += workload.notes
 

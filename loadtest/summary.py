@@ -2,18 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from loadtest.loops import TIMED_OUT, Recording, Sample
+from loadtest.requests import Reply
 from loadtest.units import format_seconds
 
 _BUSY = 0.85  # Of one core, which is all that an event loop can use.
 _HARMLESS_LAG = 0.01
+# The values that each percentile needs. Of fewer, it would be the greatest under another name.
+NEEDED = {"p50": 1, "p95": 20, "p99": 100}
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Percentiles:
     p95: float
     p99: float
     max: float
+    count: int  # Of the values that were measured.
 
     @classmethod
     def of(cls, values: ArrayLike) -> Self | None:
@@ -32,7 +36,12 @@ class Percentiles:
         if not ordered.size:
             return None
         ranks = [-(-ordered.size * percent // 100) for percent in (50, 95, 99, 100)]
-        return cls(float(ordered.mean()), *(float(ordered[rank - 1]) for rank in ranks))
+        p50, p95, p99, greatest = (float(ordered[rank - 1]) for rank in ranks)
+        return cls(float(ordered.mean()), p50, p95, p99, greatest, ordered.size)
+
+    def known(self) -> dict[str, float]:
+        """The percentiles that there are enough values for, lowest first."""
+        return {name: getattr(self, name) for name, least in NEEDED.items() if self.count >= least}
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class Summary:
     latency: Percentiles | None
     time_to_first_token: Percentiles | None
     time_between_tokens: Percentiles | None
+    time_between_pieces: Percentiles | None
     errors: dict[str, int]
     error_examples: dict[str, str]
     warnings: tuple[str, ...]
@@ -57,7 +67,7 @@ class Summary:
 def summarize(recording: Recording) -> Summary:
     replies = [(sample.due, sample.reply) for sample in recording.samples if sample.reply]
     streams = [(due, reply.arrivals) for due, reply in replies if reply.arrivals]
-    gaps = [np.diff(arrivals) for _, arrivals in streams]
+    between_tokens, between_pieces = _gaps([reply for _, reply in replies])
     seconds = recording.seconds or 1.0  # Nothing has ended in a loop that never began.
     latency = Percentiles.of([sample.latency for sample in timed(recording)])
     return Summary(
@@ -68,11 +78,33 @@ def summarize(recording: Recording) -> Summary:
         output_tokens_per_second=sum(reply.output_tokens for _, reply in replies) / seconds,
         latency=latency,
         time_to_first_token=Percentiles.of([arrivals[0] - due for due, arrivals in streams]),
-        time_between_tokens=Percentiles.of(np.concatenate(gaps) if gaps else []),
+        time_between_tokens=between_tokens,
+        time_between_pieces=between_pieces,
         errors=dict(Counter(s.error for s in recording.samples if s.error).most_common()),
         error_examples=dict(recording.error_examples),
         warnings=tuple(_warnings(recording, latency)),
     )
+
+
+def _gaps(replies: Sequence[Reply]) -> tuple[Percentiles | None, Percentiles | None]:
+    """The times between tokens, and between the pieces that carried them.
+
+    A server may hold tokens back to send several at once, so those of a piece share its wait.
+    """
+    if not (replies := [reply for reply in replies if len(reply.arrivals) > 1]):
+        return None, None
+    waits = np.concatenate([np.diff(reply.arrivals) for reply in replies])
+    tokens = np.concatenate([_tokens_after_first_piece(reply) for reply in replies])
+    shares = Percentiles.of(np.repeat(waits / tokens, np.rint(tokens).astype(int)))
+    return shares and replace(shares, count=waits.size), Percentiles.of(waits)
+
+
+def _tokens_after_first_piece(reply: Reply) -> NDArray[np.float64]:
+    if len(reply.piece_tokens) == len(reply.arrivals):
+        return np.array(reply.piece_tokens[1:], dtype=float)
+    # OpenAI's protocol tells only the total. The first piece is taken to hold one token.
+    pieces = len(reply.arrivals) - 1
+    return np.full(pieces, max(1.0, (reply.output_tokens - 1) / pieces))
 
 
 def timed(recording: Recording) -> list[Sample]:
@@ -106,7 +138,7 @@ def _warnings(recording: Recording, latency: Percentiles | None) -> list[str]:
     lag = Percentiles.of(recording.lags)
     if lag and latency and lag.p99 > max(_HARMLESS_LAG, 0.1 * latency.p99):
         warnings.append(
-            f"The generator ran {format_seconds(lag.p99)} late at p99, which is part of the "
+            f"The generator ran late by {format_seconds(lag.p99)} at times, which is part of the "
             "latencies. Give it a core of its own."
         )
     if recording.abandoned:

@@ -87,6 +87,8 @@ class Thresholds(BaseModel):
             if percentiles is None:
                 yield f"{name} could not be measured"
             elif (value := getattr(percentiles, which)) > limit:
+                if which not in percentiles.known():
+                    name = f"{name}, taken as the slowest of {percentiles.count},"
                 yield f"{name} is {format_seconds(value)}, over {format_seconds(limit)}"
         if self.max_errors and not self.max_errors.allows(summary.failed, summary.requests):
             yield f"{summary.failed} of {summary.requests} failed, over {self.max_errors}"

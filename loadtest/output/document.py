@@ -23,6 +23,8 @@ def _series(series: Series) -> dict[str, Any]:
         "targets": series.targets,
         "model": series.model,
         "kind": series.kind,
+        "replicas": [asdict(replica) for replica in series.replicas],
+        "stream_interval": series.stream_interval,
         "workload": series.workload,
         "notes": series.notes,
         "highest_rate": series.best.load.rate if series.best else None,

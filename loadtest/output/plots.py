@@ -65,14 +65,14 @@ def _against_throughput(axes: Axes, series: Series) -> None:
     opened = sorted((s for s in stages if s.load.rate), key=lambda s: s.load.rate or 0)
     for percentile, color in _PERCENTILES.items():
         for group, marker in ((closed, "s-"), (opened, "o-")):
-            if group:
-                xs, ys = zip(*(_point(stage, percentile) for stage in group), strict=True)
+            if points := [_points(s)[percentile] for s in group if percentile in _points(s)]:
+                xs, ys = zip(*points, strict=True)
                 axes.plot(xs, ys, marker, color=color, markersize=4, label=percentile)
     # The rates of a sweep crowd together, so only its answer is named.
     for stage in [*closed, series.best] if series.best else stages:
         axes.annotate(
             str(stage.load),
-            _point(stage, "p99"),
+            max(_points(stage).values()),
             xytext=(0, 7),
             textcoords="offset points",
             ha="center",
@@ -86,8 +86,9 @@ def _against_throughput(axes: Axes, series: Series) -> None:
     _finish(axes)
 
 
-def _point(stage: Stage, percentile: str) -> tuple[float, float]:
-    return stage.summary.throughput, getattr(stage.summary.latency, percentile)
+def _points(stage: Stage) -> dict[str, tuple[float, float]]:
+    known = stage.summary.latency.known() if stage.summary.latency else {}
+    return {name: (stage.summary.throughput, seconds) for name, seconds in known.items()}
 
 
 def _over_time(axes: Axes, series: Series) -> None:

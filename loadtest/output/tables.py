@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from loadtest.requests import Replica
 from loadtest.results import Results, Series, Stage
-from loadtest.summary import Percentiles
+from loadtest.summary import NEEDED, Percentiles
 from loadtest.units import format_number, format_seconds
 
 _UNKNOWN = "-"
@@ -29,17 +30,33 @@ def heading(series: Series) -> str:
     return printable(f"{series.model} on {', '.join(series.targets)}")
 
 
+def setup(series: Series) -> Iterator[str]:
+    """What was measured: a line for each kind of replica, and the workload."""
+    for kind, count in Counter(map(_replica, series.replicas)).items():
+        yield printable(f"{count} replica{'s' if count > 1 else ''}{kind}")
+    yield printable(series.workload)
+
+
+def _replica(replica: Replica) -> str:
+    source = f" of {replica.source}" if replica.source else ""
+    backend = f"{replica.backend} {replica.instruction_set}".strip()
+    hardware = replica.processor or replica.device
+    if replica.device == "cpu" and (threads := replica.threads):
+        hardware = f"{threads} thread{'s' if threads > 1 else ''} of {hardware}"
+    return f"{source}: scheme {replica.scheme}, back end {backend}, on {hardware}"
+
+
 def tables(series: Series) -> Iterator[Table]:
     def table(title: str, header: list[str], cells: Callable[[Stage], list[str]]) -> Table:
         rows = [[str(stage.load), *cells(stage)] for stage in series.stages]
         return Table(title, ["Load", *header], rows)
 
-    yield table("Requests", ["Requests", "Errors", "Answers/s", "p50", "p95", "p99"], _requests)
+    yield table("Requests", ["Requests", "Errors", "Answers/s", *NEEDED, "Max"], _requests)
     if series.kind == "text":
         header = ["Prompt tokens/s", "Output tokens/s"]
         yield table("Tokens", header, _tokens)
-        header = ["First p50", "p95", "p99", "Between p50", "p95", "p99"]
-        yield table("Time to first token, and between tokens", header, _token_times)
+        yield table("Time to first token", [*NEEDED, "Max"], _first_token)
+        yield table("Time between tokens", [*NEEDED, "Longest pause"], _between_tokens)
     if any(stage.activity for stage in series.stages):
         header = ["Mean batch", "Commonest sizes", "Recompiles", "oneDNN misses"]
         yield table("Server", header, _activity)
@@ -48,6 +65,9 @@ def tables(series: Series) -> Iterator[Table]:
 def remarks(series: Series) -> Iterator[str]:
     """Errors by code, warnings, and why each rate of a sweep was too high."""
     yield from map(printable, series.notes)
+    latencies = (stage.summary.latency for stage in series.stages)
+    if any(latency and "p99" not in latency.known() for latency in latencies):
+        yield f"A p95 needs {NEEDED['p95']} requests in a stage, and a p99 {NEEDED['p99']}."
     for stage in series.stages:
         summary, lines = stage.summary, list(stage.summary.warnings)
         lines += [
@@ -68,9 +88,10 @@ def answer(series: Series) -> str | None:
     peak = max(series.stages, key=lambda stage: stage.summary.throughput)
     if series.swept or not peak.summary.throughput or not peak.summary.latency:
         return None
+    name, seconds = peak.summary.latency.known().popitem()
     return (
         f"Highest throughput: {format_number(peak.summary.throughput)} answers/s "
-        f"({peak.load}), with a p99 of {format_seconds(peak.summary.latency.p99)}."
+        f"({peak.load}), with a {name} of {format_seconds(seconds)}."
     )
 
 
@@ -81,15 +102,18 @@ def verdict(results: Results) -> list[str]:
 
 
 def _percentiles(values: Percentiles | None) -> list[str]:
-    if values is None:
-        return [_UNKNOWN] * 3
-    return [format_seconds(value) for value in (values.p50, values.p95, values.p99)]
+    known = values.known() if values else {}
+    return [format_seconds(known[name]) if name in known else _UNKNOWN for name in NEEDED]
+
+
+def _max(values: Percentiles | None) -> str:
+    return format_seconds(values.max) if values else _UNKNOWN
 
 
 def _requests(stage: Stage) -> list[str]:
     summary = stage.summary
     counts = [f"{summary.requests:,}", f"{summary.failed:,}", format_number(summary.throughput)]
-    return counts + _percentiles(summary.latency)
+    return [*counts, *_percentiles(summary.latency), _max(summary.latency)]
 
 
 def _tokens(stage: Stage) -> list[str]:
@@ -97,9 +121,14 @@ def _tokens(stage: Stage) -> list[str]:
     return [format_number(rate) if rate else _UNKNOWN for rate in rates]
 
 
-def _token_times(stage: Stage) -> list[str]:
+def _first_token(stage: Stage) -> list[str]:
+    times = stage.summary.time_to_first_token
+    return [*_percentiles(times), _max(times)]
+
+
+def _between_tokens(stage: Stage) -> list[str]:
     summary = stage.summary
-    return _percentiles(summary.time_to_first_token) + _percentiles(summary.time_between_tokens)
+    return [*_percentiles(summary.time_between_tokens), _max(summary.time_between_pieces)]
 
 
 def _activity(stage: Stage) -> list[str]:

@@ -61,7 +61,8 @@ def _so_far(recording: Recording) -> str:
 def print_results(results: Results, console: Console) -> None:
     for series in results.series:
         console.print(f"\n{tables.heading(series)}", style="bold", soft_wrap=True)
-        console.print(tables.printable(series.workload), soft_wrap=True)
+        for line in tables.setup(series):
+            console.print(line, soft_wrap=True)
         for table in tables.tables(series):
             console.print()
             console.print(table.title, style="italic")

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import json
 import time
+from collections.abc import Iterator
+from dataclasses import replace
 
 import grpc
 import numpy as np
@@ -13,6 +15,7 @@ from loadtest.requests import (
     ImageRequest,
     Kind,
     Model,
+    Replica,
     Reply,
     Send,
     TensorRequest,
@@ -65,8 +68,16 @@ class OpenInferenceTarget(Target):
             tuple(TensorSpec(t.name, _DTYPES.get(t.datatype, t.datatype), (*t.shape,)) for t in ts)
             for ts in (metadata.inputs, metadata.outputs)
         )
-        contexts = {model.name: model.max_context for model in (await self._status()).models}
-        return Model(name, _kind(inputs), contexts.get(name) or None, inputs, outputs)
+        model = Model(name, _kind(inputs), None, inputs, outputs)
+        for status in (await self._status()).models:
+            if status.name == metadata.name:
+                return replace(
+                    model,
+                    max_context=status.max_context or None,
+                    replicas=tuple(_replicas(status)),
+                    stream_interval=status.stream_interval or None,
+                )
+        return model
 
     def sender(self, model: Model) -> Send:
         if model.kind == "text":
@@ -121,6 +132,8 @@ class OpenInferenceTarget(Target):
                     last = piece.infer_response
                     if _has_tokens(last):
                         reply.arrivals.append(time.perf_counter())
+                        if "token_count" in last.parameters:
+                            reply.piece_tokens.append(last.parameters["token_count"].int64_param)
         finally:
             call.cancel()
         if last is None:
@@ -129,6 +142,13 @@ class OpenInferenceTarget(Target):
         reply.prompt_tokens = last.parameters["prompt_tokens"].int64_param
         reply.output_tokens = last.parameters["generated_tokens"].int64_param or len(reply.arrivals)
         return reply
+
+
+def _replicas(model: warmserve_pb2.ModelStatus) -> Iterator[Replica]:
+    for each in model.replicas:
+        if each.state == "ready" and each.version == model.version:
+            how = each.backend, each.instruction_set, each.device, each.processor, each.threads
+            yield Replica(each.id, model.scheme, *how, model.source)
 
 
 def _kind(inputs: tuple[TensorSpec, ...]) -> Kind:

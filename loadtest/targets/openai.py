@@ -5,15 +5,19 @@ import functools
 import json
 import time
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from loadtest.errors import RequestFailed
-from loadtest.requests import Model, Reply, Send, TextRequest
+from loadtest.requests import Model, Replica, Reply, Send, TextRequest
 from loadtest.targets.base import BAD_REPLY, DISCOVERY_SECONDS, Address, Credentials, Target
 
 _DISCOVERY = aiohttp.ClientTimeout(total=DISCOVERY_SECONDS)
+_REPLICA_LABELS = itemgetter("replica", "scheme", "backend", "instruction_set", "device")
 
 
 class OpenAITarget(Target):
@@ -36,12 +40,12 @@ class OpenAITarget(Target):
         models = await self._models()
         if name not in models:
             raise RequestFailed("HTTP 404", f"It has no model {name!r}, only {list(models)}.")
-        return models[name]
+        return replace(models[name], replicas=await self._replicas(name))
 
     def sender(self, model: Model) -> Send:
         return functools.partial(self._generate, model.name)
 
-    async def metrics_url(self) -> str | None:
+    async def metrics_url(self) -> str:
         return f"{self._base.removesuffix('/v1')}/metrics"
 
     async def close(self) -> None:
@@ -53,6 +57,20 @@ class OpenAITarget(Target):
                 await _check_status(response)
                 listed = json.loads(await response.read())["data"]
             return {m["id"]: Model(m["id"], "text", m.get("max_model_len")) for m in listed}
+
+    async def _replicas(self, model: str) -> tuple[Replica, ...]:
+        """What warmserve's metrics tell beyond the protocol. It is empty for any other server."""
+        with contextlib.suppress(RequestFailed), _as_failure():
+            async with self._session.get(await self.metrics_url(), timeout=_DISCOVERY) as response:
+                lines = (await response.text()).split("\n")
+            page = "\n".join(line for line in lines if line.startswith("warmserve_replica_info{"))
+            return tuple(
+                Replica(*_REPLICA_LABELS(sample.labels))
+                for family in text_string_to_metric_families(page)
+                for sample in family.samples
+                if sample.labels["model"] == model
+            )
+        return ()
 
     async def _generate(self, model: str, request: TextRequest) -> Reply:
         body: dict[str, Any] = {

@@ -59,6 +59,7 @@ class WarmserveTarget(OpenInferenceTarget):
                 async for last in call:
                     if last.tokens:
                         reply.arrivals.append(time.perf_counter())
+                        reply.piece_tokens.append(len(last.tokens))
         finally:
             call.cancel()
         if not last.finish_reason:

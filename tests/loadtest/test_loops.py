@@ -34,8 +34,24 @@ def expected(values):
 
 
 def test_percentiles_are_by_nearest_rank():
-    assert Percentiles.of(range(200, 0, -1)) == Percentiles(100.5, 100, 190, 198, 200)
+    assert Percentiles.of(range(200, 0, -1)) == Percentiles(100.5, 100, 190, 198, 200, 200)
     assert Percentiles.of([]) is None
+
+
+@pytest.mark.parametrize(("count", "known"), [(3, 1), (19, 1), (20, 2), (99, 2), (100, 3)])
+def test_a_percentile_is_known_once_it_is_not_the_maximum(count, known):
+    percentiles = Percentiles.of(range(count))
+    assert list(percentiles.known()) == ["p50", "p95", "p99"][:known]
+    assert percentiles.max not in percentiles.known().values()
+
+
+@pytest.mark.parametrize("piece_tokens", [[1, 5, 5, 5], []], ids=["counted", "only a total"])
+def test_tokens_that_come_together_share_their_wait(piece_tokens):
+    reply = Reply([0.1, 0.15, 0.2, 0.7], output_tokens=16, piece_tokens=piece_tokens)
+    summary = summarize(Recording([Sample(0.0, 0.7, reply)]))
+    between = summary.time_between_tokens
+    assert (between.p50, between.mean, between.count) == pytest.approx((0.01, 0.6 / 15, 3))
+    assert summary.time_between_pieces.max == pytest.approx(0.5)
 
 
 def test_percentiles_are_right_with_known_delays_and_a_stall():

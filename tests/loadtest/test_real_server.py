@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from loadtest import runner, scrape
 from loadtest.cli import app
 from loadtest.settings import RunSettings
+from quant.system import cpu_name
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +43,22 @@ def test_text_counts_agree_with_the_server(server, protocol):
     assert sum(reply.output_tokens for reply in replies) == generated == 6 * 16
     assert 0 < stage.summary.time_to_first_token.p50 < stage.summary.latency.p50
     assert stage.activity.count("recompile") == 0
+    if protocol != "openai":
+        assert [sum(reply.piece_tokens) for reply in replies] == [16] * 6
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "oip", "openai"])
+def test_the_report_says_what_was_measured(server, protocol, tiny_llama, tmp_path):
+    page, document, target = tmp_path / "r.html", tmp_path / "r.json", url(server, protocol)
+    flags = f"--model llama --concurrency 1 --requests 1 --html {page} --json {document}"
+    result = CliRunner().invoke(app, f"run --target {target},{target} {flags}")
+    facts = ["1 replica", "scheme w8a8, back end native"]
+    if protocol != "openai":
+        facts += [str(tiny_llama), cpu_name()]
+    for fact in facts:
+        assert fact in result.stdout and fact in page.read_text()
+    (replica,) = json.loads(document.read_text())["series"][0]["replicas"]
+    assert (replica["scheme"], replica["backend"], replica["device"]) == ("w8a8", "native", "cpu")
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "openai"])

@@ -163,6 +163,15 @@ def test_thresholds_set_the_exit_code(stub, limit, code):
     assert "1 × HTTP 503: Later." in result.stderr
 
 
+def test_no_high_percentile_is_shown_of_a_few_requests(stub, tmp_path):
+    result = invoke(stub, "--max-p99", "1ms", "--html", tmp_path / "r.html")
+    row = next(line for line in result.stdout.splitlines() if line.startswith("1 client "))
+    assert re.search(r"s +- +- +[\d.]+ m?s *$", row)
+    assert "with a p50 of" in result.stdout and "taken as the slowest of 10" in result.stdout
+    legend = re.findall(r"<text[^>]*>(p\d\d)</text>", (tmp_path / "r.html").read_text())
+    assert legend == ["p50"]
+
+
 def test_the_report_is_self_contained_and_keeps_text_as_text(tmp_path):
     name, message = "<b>[red]$x^$", "<script>alert(1)</script> [/bold]\x1b[2J"
 
