@@ -45,6 +45,7 @@ JUST_NOW = "0+0x18 1 1"
 LONG_AGO = "0 1+0x19"
 SPIKE = "0+0x17 100 100 100"
 RECOMPILES = 'recompile_seconds_count reason="new_shape"'
+FAILURES = "replica_failures_total"
 SLOW = histogram("request_seconds", 5)
 
 # For each alert: the series that fire it at the last minute, and those that leave it quiet.
@@ -74,7 +75,10 @@ CASES = {
     ),
     "WarmserveErrors": (
         [requests("INTERNAL", 5), requests("UNAVAILABLE", 5), requests("RESOURCE_EXHAUSTED", 5)],
-        [requests("INTERNAL", 1), requests("INVALID_ARGUMENT", 50), requests("CANCELLED", 50)],
+        [
+            *(requests("INTERNAL", 1), requests("INVALID_ARGUMENT", 50), requests("CANCELLED", 50)),
+            requests("OK", 100) | {'requests_total model="", code="UNAVAILABLE"': growing(1)},
+        ],
     ),
     "WarmserveQueueFull": (
         [queue("requests", steady(95)), queue("bytes", steady(95))],
@@ -87,6 +91,10 @@ CASES = {
     "WarmserveReplicasMissing": (
         [replicas(steady(1), 2), replicas(steady(0), 1)],
         [replicas(steady(2), 2), replicas("2+0x15 1+0x4", 2)],
+    ),
+    "WarmserveCrashLoop": (
+        [{FAILURES: growing(1)}, {FAILURES: "0+0x4 1+0x6 2+0x6 3 3"}],
+        [{FAILURES: steady(7)}, {FAILURES: "0+0x9 1+0x4 2+0x5"}, {FAILURES: "0+0x9 8+0x10"}],
     ),
     "WarmserveNoReplica": (
         [replicas("1+0x15 0+0x4", 1)],
@@ -104,7 +112,8 @@ def case(alert, series, fires, job="warmserve"):
         name, _, labels = text.partition(" ")
         if name == "up":
             return f'up{{job="{job}"}}'
-        return f'warmserve_{name}{{job="{job}", model="m", {labels}}}'
+        model = "" if labels.startswith("model=") else 'model="m", '
+        return f'warmserve_{name}{{job="{job}", {model}{labels}}}'
 
     inputs = [{"series": named(name), "values": values} for name, values in series.items()]
     check = {

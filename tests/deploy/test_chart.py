@@ -83,6 +83,22 @@ def test_changed_models_replace_only_the_servers_and_one_at_a_time(mode):
     assert after.one("Deployment")["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
 
 
+@pytest.mark.parametrize(
+    ("values", "surges"),
+    [
+        ({"gpus": 1}, False),
+        ({"gpus": 1, "standalone": {"surge": None}}, False),  # As with `--reuse-values`.
+        ({"standalone": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, False),
+        ({"standalone": {"surge": False}}, False),
+        ({"gpus": 1, "standalone": {"surge": True}}, True),
+        ({"gpus": 1, "mode": "cluster"}, True),
+    ],
+)
+def test_an_upgrade_needs_no_spare_gpu(values, surges):
+    update = render(values).one("Deployment")["spec"]["strategy"]["rollingUpdate"]
+    assert (update["maxSurge"], update["maxUnavailable"]) == (("25%", 0) if surges else (0, 1))
+
+
 @pytest.mark.parametrize(("mode", "computing"), [("standalone", "server"), ("cluster", "worker")])
 def test_only_pods_that_run_models_get_gpus_models_and_the_hub_token(mode, computing):
     for component, pod in render(EVERYTHING | {"mode": mode}).pods.items():

@@ -36,6 +36,9 @@ drainSeconds: 60
 # topologySpreadConstraints, priorityClassName, runtimeClassName and podAnnotations.
 standalone:
   replicas: 1
+  # Whether an upgrade warms a new pod before it stops an old one. auto does unless pods have GPUs,
+  # since the new pod would wait for ever for the GPU that the old one holds.
+  surge: auto
   resources:
     limits: {cpu: 4, memory: 8Gi}
 

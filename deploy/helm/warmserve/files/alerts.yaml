@@ -57,10 +57,12 @@ groups:
           summary: "{{ $labels.model }} starts its texts slowly at the 99th percentile."
           runbook: docs/runbook.md#warmserveslowfirsttoken
 
+      # What is refused before it reaches a model has no model's name, and no successes beside it.
       - alert: WarmserveErrors
         expr: |
           sum by (job, model) (rate(warmserve_requests_total{
             job="warmserve",
+            model!="",
             code=~"INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED|FAILED_PRECONDITION|RESOURCE_EXHAUSTED"
           }[5m]))
           / sum by (job, model) (rate(warmserve_requests_total{job="warmserve"}[5m]))
@@ -68,7 +70,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: 'Requests for {{ or $labels.model "models that are not being served" }} fail.'
+          summary: "Requests for {{ $labels.model }} fail."
           runbook: docs/runbook.md#warmserveerrors
 
       - alert: WarmserveQueueFull
@@ -108,6 +110,15 @@ groups:
         annotations:
           summary: "{{ $labels.model }} has fewer replicas than it should."
           runbook: docs/runbook.md#warmservereplicasmissing
+
+      # Counts the scrapes that saw failures, so the replicas of one lost node count once.
+      - alert: WarmserveCrashLoop
+        expr: |
+          sum by (job, model) (changes(warmserve_replica_failures_total{job="warmserve"}[30m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas of {{ $labels.model }} keep failing."
+          runbook: docs/runbook.md#warmservecrashloop
 
       # The last clause keeps a model's first warm-up quiet.
       - alert: WarmserveNoReplica

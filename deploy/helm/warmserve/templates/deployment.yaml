@@ -2,6 +2,8 @@
 {{- $values := ternary .Values.cluster.frontend .Values.standalone $cluster }}
 {{- $pod := dict "root" . "component" "server" "values" $values "models" (not $cluster) }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty .Values.tls.secretName) }}
+{{- $gpus := or .Values.gpus $values.resources.claims (get ($values.resources.limits | default dict) .Values.gpuResource) }}
+{{- $surge := ternary $values.surge (or $cluster (not $gpus)) (kindIs "bool" $values.surge) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "warmserve.metadata" (list . "") | nindent 2 }}
@@ -9,10 +11,15 @@ spec:
   {{- if not (and $cluster $values.autoscaling.enabled) }}
   replicas: {{ $values.replicas }}
   {{- end }}
-  # An old pod stops only when a new one is warm, and has been in DNS for long enough to be found.
   strategy:
     type: RollingUpdate
+    {{- if $surge }}
+    # An old pod stops only when a new one is warm, and has been in DNS for long enough to be found.
     rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
+    {{- else }}
+    # One old pod at a time stops first, and leaves its GPUs to the new one.
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+    {{- end }}
   minReadySeconds: 30
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   selector:
