@@ -1,9 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LOWEST := .venv-lowest
+# The tests that lean most on other packages.
+LOWEST_TESTS ?= tests/loadtest tests/serve/cli tests/serve/frontend $(wildcard tests/serve/test_*.py) \
+	$(addprefix tests/quant/test_,checkpoint.py files.py images.py source.py tokenizer.py)
 CPP := $(shell find quant tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test test-deploy lint format stubs peers
+.PHONY: install demo test test-deploy test-lowest lint format stubs peers
 
 install: $(INSTALLED)
 
@@ -21,6 +25,16 @@ test: install
 # Needs the tools of scripts/install_deploy_tools.sh. CRDS names a folder of CRD schemas.
 test-deploy: install
 	PATH="$(CURDIR)/.tools/bin:$$PATH" CRDS="$(CRDS)" $(BIN)/pytest -q tests/deploy
+
+$(LOWEST)/.installed: pyproject.toml constraints.txt scripts/lowest_versions.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) scripts/lowest_versions.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile -c $(LOWEST)/constraints.txt -e '.[test]'
+	touch $@
+
+# With each dependency but torch and Triton at the lowest version that pyproject.toml allows.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -q $(LOWEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

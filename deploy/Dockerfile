@@ -14,6 +14,7 @@ RUN python -m venv /app/venv \
     && index="${TORCH_INDEX_URL:-$INDEX_URL}" \
     && pip install ${index:+--index-url "$index"} --constraint constraints.txt --no-deps torch
 COPY pyproject.toml README.md ./
+COPY proto proto
 COPY quant quant
 COPY serve serve
 COPY loadtest loadtest

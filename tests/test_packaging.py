@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_wheel_holds_every_source_file_and_no_proto_package(tmp_path):
+def test_the_wheel_holds_every_source_file_and_the_protos_but_no_proto_package(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
         cwd=ROOT,
@@ -20,5 +20,6 @@ def test_the_wheel_holds_every_source_file_and_no_proto_package(tmp_path):
         path for package in ("quant", "serve", "loadtest") for path in (ROOT / package).rglob("*")
     )
     sources = {str(p.relative_to(ROOT)) for p in files if p.is_file() and p.suffix != ".pyc"}
-    assert packed == sources
+    protos = {"serve/stubs/warmserve.proto", "serve/stubs/open_inference.proto"}
+    assert packed == sources | protos
     assert "quant/backends/native/csrc/simd/avx2.h" in packed
