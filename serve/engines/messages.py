@@ -84,10 +84,13 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     ignore_eos: bool = False
+    stop_tokens: tuple[int, ...] = ()  # They end the text, whatever `ignore_eos` says.
+    min_tokens: int = 0  # No token that ends the text is chosen before this many.
     # None asks for nothing, 0 for the token's own log-probability, n for n alternatives too.
     logprobs: int | None = None
     prompt_logprobs: int | None = None

@@ -1,12 +1,12 @@
 """The sampling parameters of a text request, checked the same way for every protocol."""
 
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from serve.engines.messages import Sampling, TextCard
-from serve.frontend.validation import Fields, InvalidField
+from serve.frontend.validation import ContextLengthExceeded, Fields, InvalidField
 
 DEFAULT_MAX_TOKENS = 256
 MAX_LOGPROBS = 20
@@ -23,7 +23,7 @@ def _listed(stop: Any) -> Any:
 
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
-    Field(max_length=MAX_STOPS),
+    Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(_listed),
 ]
 
@@ -34,7 +34,8 @@ class SamplingFields(Fields):
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(0.0, ge=0, le=100)
     top_k: int = Field(0, ge=-1)  # Clients say "every token" with 0 or with -1.
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
@@ -46,26 +47,41 @@ class SamplingFields(Fields):
 class SamplingParameters(SamplingFields):
     logprobs: Alternatives | None = None
     prompt_logprobs: Alternatives | None = None
+    # vLLM's, which the Open Inference Protocol takes.
+    min_tokens: int = Field(0, ge=0)
+    stop_token_ids: list[NonNegativeInt] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    def of_choice(self, index: int) -> Self:
+        """Choice i has the seed plus i, so that seeded choices differ and can be repeated."""
+        return self if self.seed is None else self.model_copy(update={"seed": self.seed + index})
 
     def resolve(self, prompt_tokens: int, card: TextCard) -> Sampling:
         """Fills in the defaults, and checks that the prompt and its answer fit the context."""
         room = card.max_context - prompt_tokens
         if self.max_tokens is not None and self.max_tokens > room:
-            raise InvalidField(
+            raise ContextLengthExceeded(
                 "max_tokens",
                 f"{self.max_tokens} and the prompt's {prompt_tokens} tokens exceed the context "
                 f"of {card.max_context}. Ask for at most {room}",
             )
+        max_tokens = self.max_tokens or min(DEFAULT_MAX_TOKENS, room)
+        if self.min_tokens > max_tokens:
+            raise InvalidField("min_tokens", f"{self.min_tokens} is over max_tokens, {max_tokens}")
         return Sampling(
-            max_tokens=self.max_tokens or min(DEFAULT_MAX_TOKENS, room),
+            max_tokens=max_tokens,
             seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
             temperature=self.temperature,
             top_k=self.top_k if 0 < self.top_k < card.vocab_size else 0,
             top_p=self.top_p,
+            min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             ignore_eos=self.ignore_eos,
+            stop_tokens=tuple(self.stop_token_ids),
+            min_tokens=self.min_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=self.prompt_logprobs,
         )

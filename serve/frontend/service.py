@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from serve.errors import InvalidArgument, ServeError, Unavailable
 from serve.frontend.admission import Admission
 from serve.frontend.call import Call, Origin, Workshop
 from serve.frontend.catalog import Catalog, ServedModel
+from serve.frontend.slow_log import SlowLog, SlowRequest
 from serve.frontend.validation import InvalidField, brief
 from serve.metrics.requests import ModelSeries, RequestMetrics
 from serve.settings import ModelOptions, ServerSettings
@@ -25,6 +27,8 @@ from serve.tracing import span
 MAX_NAME_LENGTH = 256
 # A client cancels at its own deadline, which passes a little before the server's copy of it.
 _DEADLINE_SLACK = 0.05
+# A model's warnings of slow requests are this many times `slow_request` apart.
+_SLOW_LOG_INTERVALS = 15
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,9 @@ class Service:
         self._settings = settings
         self._accounts: dict[str, tuple[Admission, ModelSeries]] = {}
         self._workshops: WeakKeyDictionary[ServedModel, Workshop] = WeakKeyDictionary()
+        self._slow_logs = defaultdict[str, SlowLog](
+            lambda: SlowLog(_SLOW_LOG_INTERVALS * settings.slow_request)
+        )
         self._idle = asyncio.Event()
         self._idle.set()
         self._open_calls = 0
@@ -53,6 +60,7 @@ class Service:
         return self.catalog.ready and not self.draining
 
     def model_is_ready(self, name: str) -> bool:
+        name = self._resolve(name)
         return not self.draining and any(
             status.name == name and status.state == "ready" for status in self.catalog.statuses()
         )
@@ -60,7 +68,7 @@ class Service:
     def find(self, name: str, kind: type[Card] | None = None) -> ServedModel:
         """The model that a request names. An empty name is the only one that fits."""
         _check_name("model", name)
-        return self.catalog.model(name or None, kind)
+        return self.catalog.model(self._resolve(name) or None, kind)
 
     @contextmanager
     def admit(
@@ -116,6 +124,16 @@ class Service:
             raise InvalidField("chat_template", "a request gives the template itself, not a file")
         await self.catalog.load(name, source, options)
 
+    def _resolve(self, name: str) -> str:
+        """A model also answers to its source, such as a hub id, unless another has it too."""
+        if not name or any(name == model.name for model in self.catalog.served()):
+            return name
+        statuses = self.catalog.statuses()
+        if any(name == status.name for status in statuses):
+            return name
+        names = [status.name for status in statuses if status.source == name]
+        return names[0] if len(names) == 1 else name
+
     def _account(self, name: str) -> tuple[Admission, ModelSeries]:
         if name not in self._accounts:
             series = self.metrics.of(name)
@@ -143,14 +161,14 @@ class Service:
         if waited < self._settings.slow_request:
             return
         staged = timing.decode + timing.queue + timing.transport + timing.compute
-        log.warning(
-            "Slow request: model=%s code=%s total=%.3fs decode=%.3fs queue=%.3fs transport=%.3fs "
-            "compute=%.3fs other=%.3fs longest_wait=%.3fs batch_size=%d replica=%s",
-            *(call.model.name, code, seconds),
-            *(timing.decode, timing.queue, timing.transport, timing.compute),
-            *(max(seconds - staged, 0), waited, timing.batch_size, timing.replica or "none"),
-            extra={"request_id": call.id},
+        stages = (
+            f"model={call.model.name} code={code} total={seconds:.3f}s decode={timing.decode:.3f}s "
+            f"queue={timing.queue:.3f}s transport={timing.transport:.3f}s "
+            f"compute={timing.compute:.3f}s other={max(seconds - staged, 0):.3f}s "
+            f"longest_wait={waited:.3f}s batch_size={timing.batch_size} "
+            f"replica={timing.replica or 'none'}"
         )
+        self._slow_logs[call.model.name].add(SlowRequest(waited, call.id, stages))
 
 
 def for_client(error: BaseException, request_id: str = "") -> ServeError:

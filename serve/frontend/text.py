@@ -11,7 +11,7 @@ from serve.engines.messages import FinishReason, Logprob, TextCard, TextRequest,
 from serve.frontend.call import Call
 from serve.frontend.sampling import SamplingParameters
 from serve.frontend.stops import StopScanner
-from serve.frontend.validation import InvalidField, blaming, brief
+from serve.frontend.validation import ContextLengthExceeded, InvalidField, blaming, brief
 
 MAX_MESSAGES = 10_000
 _LOGPROB_BYTES = 128
@@ -36,7 +36,7 @@ async def tokenize(call: Call, field: str, prompt: Prompt) -> list[int]:
     if not tokens:
         raise InvalidField(field, "is empty")
     if len(tokens) >= card.max_context:
-        raise InvalidField(
+        raise ContextLengthExceeded(
             field,
             f"has {len(tokens)} tokens, and the context of {card.max_context} must hold them "
             "and at least one more",
@@ -62,7 +62,7 @@ def _encode(field: str, prompt: str | Chat, tokenizer: Tokenizer, card: TextCard
             text = prompt
         # Tokenizing is slow, so what cannot possibly fit is refused by its length.
         if (at_least := len(text) // tokenizer.longest_token) >= card.max_context:
-            raise InvalidField(
+            raise ContextLengthExceeded(
                 field,
                 f"has {len(text)} characters, which are at least {at_least} tokens, and the "
                 f"context is {card.max_context}",
@@ -82,6 +82,47 @@ class Delta:
     finish_reason: FinishReason | None
 
 
+class _Reader:
+    """Turns one text's tokens into characters, up to its stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, parameters: SamplingParameters) -> None:
+        self._tokenizer = tokenizer
+        self._parameters = parameters
+        self._detokenizer = Detokenizer(tokenizer)
+        self._stops = StopScanner(parameters.stop, parameters.include_stop_str_in_output)
+        self._count = 0
+
+    def read(self, update: TextUpdate) -> Delta:
+        """Goes token by token, so that the text is the same however updates were merged."""
+        stops, tokens, finish_reason = self._stops, update.tokens, update.finish_reason
+        text = ""
+        for count, token in enumerate(tokens, 1):
+            text += self._add(token, is_end=finish_reason == "stop" and count == len(tokens))
+            if stops.stopped:
+                logprobs = update.logprobs[:count]
+                return Delta(text, tokens[:count], logprobs, update.prompt_logprobs, "stop")
+        if finish_reason:
+            text += stops.add(self._detokenizer.finish()) + stops.finish()
+            finish_reason = "stop" if stops.stopped else finish_reason
+        return Delta(text, tokens, update.logprobs, update.prompt_logprobs, finish_reason)
+
+    def _add(self, token: int, is_end: bool) -> str:
+        parameters = self._parameters
+        is_special = token in self._tokenizer.special_ids
+        # An end token counts, but is no part of the text.
+        hidden = (is_special and parameters.skip_special_tokens) or (
+            is_end and not parameters.include_stop_str_in_output
+        )
+        if is_special or hidden:
+            piece = self._tokenizer.token_bytes(token).decode(errors="replace")
+        else:
+            piece = self._detokenizer.add(token)
+        self._count += 1
+        if self._count <= parameters.min_tokens:
+            return "" if hidden else piece
+        return self._stops.add(piece, hidden)
+
+
 class Generation:
     """One text. Making it validates the request, and nothing runs until it is read."""
 
@@ -90,7 +131,7 @@ class Generation:
         self.generated_tokens = 0
         self.cached_tokens = 0
         self._call = call
-        self._stops = StopScanner(parameters.stop)
+        self._parameters = parameters
         sampling = parameters.resolve(len(prompt), text_card(call))
         # Log-probabilities weigh far more than the request did.
         for tokens, alternatives in [
@@ -104,7 +145,7 @@ class Generation:
     async def deltas(self) -> AsyncGenerator[Delta]:
         """The text as it grows. Closing this cancels it, and so does a stop string."""
         call, timing = self._call, self._call.timing
-        detokenizer = Detokenizer(await call.tokenizer())
+        reader = _Reader(await call.tokenizer(), self._parameters)
         updates = call.model.generate(self._request, timing.decode, on_replica=self._note_replica)
         previous = call.started
         waiting_since: float | None = call.started
@@ -113,7 +154,7 @@ class Generation:
                 async for update in updates:
                     now = time.monotonic()
                     self._note_wait(now, waiting_since)
-                    delta = self._read(update, detokenizer)
+                    delta = reader.read(update)
                     self._measure(update, len(delta.tokens), now - previous)
                     previous, waiting_since = now, None
                     if delta.finish_reason:
@@ -138,21 +179,6 @@ class Generation:
                     whole.prompt_logprobs = delta.prompt_logprobs
         whole.text = "".join(pieces)
         return whole
-
-    def _read(self, update: TextUpdate, detokenizer: Detokenizer) -> Delta:
-        """Goes token by token, so that the text is the same however updates were merged."""
-        stops, tokens, finish_reason = self._stops, update.tokens, update.finish_reason
-        text = ""
-        # An end token counts, but is no part of the text.
-        for count, token in enumerate(tokens[:-1] if finish_reason == "stop" else tokens, 1):
-            text += stops.add(detokenizer.add(token))
-            if stops.stopped:
-                logprobs = update.logprobs[:count]
-                return Delta(text, tokens[:count], logprobs, update.prompt_logprobs, "stop")
-        if finish_reason:
-            text += stops.add(detokenizer.finish()) + stops.finish()
-            finish_reason = "stop" if stops.stopped else finish_reason
-        return Delta(text, tokens, update.logprobs, update.prompt_logprobs, finish_reason)
 
     def _measure(self, update: TextUpdate, tokens: int, seconds: float) -> None:
         series, timing = self._call.series, self._call.timing

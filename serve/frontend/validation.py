@@ -31,6 +31,10 @@ class InvalidField(InvalidArgument):
         self.field = field
 
 
+class ContextLengthExceeded(InvalidField):
+    """A prompt, or a prompt and its answer, that the context cannot hold."""
+
+
 @contextmanager
 def blaming(field: str) -> Iterator[None]:
     """Turns quant's InputError into an error about `field`."""

@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -29,11 +29,21 @@ class NonFiniteLogits(ArithmeticError):
 
 
 class Sampler:
-    """Chooses the tokens of one request: penalties, temperature, top-k, then top-p."""
+    """Chooses the tokens of one request: penalties, temperature, top-k, top-p, then min-p."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], generated: Sequence[int]) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        generated: Sequence[int],
+        end_tokens: Collection[int] = (),
+    ) -> None:
         self._sampling = sampling
-        self._greedy = sampling.temperature < MIN_TEMPERATURE or sampling.top_k == 1
+        self._end_tokens = list(end_tokens)
+        self._min_length = len(prompt) + sampling.min_tokens if sampling.min_tokens else 0
+        self._greedy = (
+            sampling.temperature < MIN_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
+        )
         penalized = (
             sampling.repetition_penalty != 1
             or sampling.presence_penalty != 0
@@ -41,7 +51,9 @@ class Sampler:
         )
         self._penalties = _Penalties(sampling, prompt) if penalized else None
         # Whether the largest logit's index is all that this request needs of a row.
-        self.argmax_only = self._greedy and not penalized and sampling.logprobs is None
+        self.argmax_only = (
+            self._greedy and not (penalized or sampling.min_tokens) and sampling.logprobs is None
+        )
         for token in generated:
             self.accept(token)
 
@@ -51,12 +63,17 @@ class Sampler:
         if self._penalties:
             logits = self._penalties.apply(logits)
             best = _argmax(logits)
+        if position < self._min_length:
+            logits = logits.copy()
+            logits[[token for token in self._end_tokens if token < len(logits)]] = -_HUGE
+            best = _argmax(logits)
         if self._greedy:
             return best
         sampling, largest = self._sampling, logits[best]
         kept = _top_k(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
         weights = _weights(logits if kept is None else logits[kept], largest, sampling.temperature)
-        index = _draw_top_p(weights, sampling.top_p, _uniforms(sampling.seed, position))
+        uniforms = _uniforms(sampling.seed, position)
+        index = _draw_likely(weights, sampling.top_p, sampling.min_p, uniforms)
         return index if kept is None else int(kept[index])
 
     def accept(self, token: int) -> None:
@@ -133,20 +150,21 @@ def _weights(logits: Array, largest: np.floating, temperature: float) -> Array:
     return np.exp(weights, out=weights)
 
 
-def _draw_top_p(weights: Array, top_p: float, uniforms: Iterator[float]) -> int:
-    """Draw among the tokens for which all likelier ones together hold less than `top_p`.
+def _draw_likely(weights: Array, top_p: float, min_p: float, uniforms: Iterator[float]) -> int:
+    """Draw among the tokens that weigh `min_p`, and whose likelier ones hold less than `top_p`.
 
     By rejection: a draw from outside that set rules out itself and every lighter token, so the
     next is among the heavier ones. Most first draws stand.
     """
     index, total = _draw(weights, next(uniforms))
-    if top_p >= 1:
+    if top_p >= 1 and weights[index] >= min_p:
         return index
     indices = None
     while True:
-        heavier = np.flatnonzero(weights > weights[index])
+        weight = weights[index]
+        heavier = np.flatnonzero(weights > weight)
         weights = weights[heavier]
-        if not len(heavier) or float(weights.sum()) < top_p * total:
+        if not len(heavier) or (weight >= min_p and float(weights.sum()) < top_p * total):
             return index if indices is None else int(indices[index])
         indices = heavier if indices is None else indices[heavier]
         index, _ = _draw(weights, next(uniforms))

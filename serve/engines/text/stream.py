@@ -20,14 +20,14 @@ class Stream(Sequence):
         super().__init__(tokens, next_logit=0 if scores_prompt else len(tokens) - 1)
         self.id = request.id
         self.sampling = sampling
-        self.sampler = Sampler(sampling, prompt, generated)
+        self._end_tokens = {*sampling.stop_tokens, *(() if sampling.ignore_eos else end_tokens)}
+        self.sampler = Sampler(sampling, prompt, generated, self._end_tokens)
         self.prompt_length = len(prompt)
         self.prompt_logprobs: list[Logprob] | None = [] if scores_prompt else None
         self.added_at = time.perf_counter()
         self.queue_seconds: float | None = None
         self.compute_seconds = 0.0
         self._max_length = min(len(prompt) + sampling.max_tokens, max_context)
-        self._end_tokens = () if sampling.ignore_eos else end_tokens
 
     def finish_reason(self) -> FinishReason | None:
         if self.tokens[-1] in self._end_tokens and len(self.tokens) > self.prompt_length:

@@ -13,7 +13,7 @@ from serve.frontend.service import Service, for_client
 from serve.frontend.validation import MAX_JSON_BYTES
 from serve.settings import ServerSettings
 
-_PROBES = ("/healthz", "/readyz")
+_PROBES = ("/healthz", "/readyz", "/health")
 
 
 def application(
@@ -43,7 +43,8 @@ def application(
             service.metrics.count("", "openai", "RESOURCE_EXHAUSTED")
             return refusal(413, f"The body is over the limit of {max_body} bytes")
         except web.HTTPException as error:
-            return refusal(error.status, f"{error.reason}: {request.method} {request.path[:200]}")
+            problem = f"{error.reason}: {request.method} {request.path[:200]}"
+            return refusal(error.status, f"{problem}. The routes are: {listing}")
         except web.RequestPayloadError:
             return refusal(400, "The body does not match its Content-Encoding or its length")
         except Exception as error:
@@ -62,16 +63,17 @@ def application(
         return web.Response(body=encode(registry), headers={"Content-Type": content_type})
 
     openai = OpenAI(service)
+    routes = [
+        web.get("/healthz", healthz),
+        web.get("/readyz", readyz),
+        web.get("/health", readyz),
+        web.get("/metrics", metrics),
+        web.get("/v1/models", openai.models),
+        web.get("/v1/models/{name:.+}", openai.model),
+        web.post("/v1/completions", openai.completions),
+        web.post("/v1/chat/completions", openai.chat_completions),
+    ]
+    listing = ", ".join(f"{route.method} {route.path}".replace(":.+", "") for route in routes)
     app = web.Application(middlewares=[guard], client_max_size=max_body)
-    app.add_routes(
-        [
-            web.get("/healthz", healthz),
-            web.get("/readyz", readyz),
-            web.get("/metrics", metrics),
-            web.get("/v1/models", openai.models),
-            web.get("/v1/models/{name:.+}", openai.model),
-            web.post("/v1/completions", openai.completions),
-            web.post("/v1/chat/completions", openai.chat_completions),
-        ]
-    )
+    app.add_routes(routes)
     return app

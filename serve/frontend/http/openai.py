@@ -4,17 +4,19 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
 
+from quant.generation import GenerationDefaults
 from serve.engines.messages import TextCard
-from serve.errors import ServeError
+from serve.errors import FailedPrecondition, ServeError
 from serve.frontend.call import Call, Origin
 from serve.frontend.catalog import ServedModel
 from serve.frontend.http.openai_choices import ChatChoice, Choice, CompletionChoice
 from serve.frontend.http.openai_requests import ChatBody, CompletionBody, TextBody
 from serve.frontend.http.responses import EventStream, Json, error_body, json_response
+from serve.frontend.sampling import SamplingParameters
 from serve.frontend.service import Service
 from serve.frontend.text import Generation, text_card, tokenize
 from serve.frontend.validation import json_object
@@ -88,19 +90,15 @@ class OpenAI:
 async def _completion_choices(call: Call, body: CompletionBody) -> list[Choice]:
     call.reserve(requests=len(body.prompt) * body.n - 1)
     tokenizer = await call.tokenizer()
-    changes: dict[str, Any] = {
-        "max_tokens": body.max_tokens or 1,
-        "logprobs": body.logprobs,
-        "prompt_logprobs": body.logprobs if body.echo else None,
-    }
     choices: list[Choice] = []
     for prompt in body.prompt:
         tokens = await tokenize(call, "prompt", prompt)
+        parameters = _sampling(call, body, tokens)
         echo = None
         if body.echo:
             echo = prompt if isinstance(prompt, str) else tokenizer.decode(tokens)
         for n in range(body.n):
-            generation = Generation(call, tokens, body.sampling(n, **changes))
+            generation = Generation(call, tokens, parameters.of_choice(n))
             choices.append(
                 CompletionChoice(
                     len(choices),
@@ -118,13 +116,22 @@ async def _chat_choices(call: Call, body: ChatBody) -> list[Choice]:
     call.reserve(requests=body.n - 1)
     tokenizer = await call.tokenizer()
     tokens = await tokenize(call, "messages", body.chat())
-    room = text_card(call).max_context - len(tokens)
-    changes: dict[str, Any] = {
-        "max_tokens": body.max_completion_tokens or body.max_tokens or room,
-        "logprobs": body.top_logprobs if body.logprobs else None,
-    }
-    generations = [Generation(call, tokens, body.sampling(n, **changes)) for n in range(body.n)]
+    parameters = _sampling(call, body, tokens)
+    generations = [Generation(call, tokens, parameters.of_choice(n)) for n in range(body.n)]
     return [ChatChoice(n, each, tokenizer, body.logprobs) for n, each in enumerate(generations)]
+
+
+def _sampling(call: Call, body: TextBody, prompt: list[int]) -> SamplingParameters:
+    """The request's parameters, over those of the model's generation_config.json."""
+    card = text_card(call)
+    defaults = card.generation if call.model.settings.generation_config else GenerationDefaults()
+    if defaults.unsupported:
+        raise FailedPrecondition(
+            f"The generation config of {call.model.name} asks for "
+            f"{', '.join(defaults.unsupported)}, which is not supported. Serve the model with "
+            "--no-generation-config to ignore its defaults"
+        )
+    return body.sampling(defaults.sampling, room=card.max_context - len(prompt))
 
 
 class _Reply:

@@ -108,8 +108,14 @@ class CompletionChoice(Choice):
                 # Nothing comes before the first token, so it has no probability.
                 scores = [None, *(delta.prompt_logprobs or ())]
                 self._add(logprobs, self.generation.prompt, scores)
+                logprobs["text_offset"] += text_offsets(
+                    echo, self.generation.prompt, self._tokenizer
+                )
                 self._offset = len(echo)
             self._add(logprobs, delta.tokens, delta.logprobs)
+            for token in delta.tokens:
+                logprobs["text_offset"].append(self._offset)
+                self._offset += len(self._detokenizer.add(token))
         return {
             "index": self.index,
             "text": echo + delta.text if echo else delta.text,
@@ -125,8 +131,6 @@ class CompletionChoice(Choice):
             table["tokens"].append(self._name(token))
             table["token_logprobs"].append(score and max(_LOWEST_LOGPROB, score.value))
             table["top_logprobs"].append(score and self._top(token, score))
-            table["text_offset"].append(self._offset)
-            self._offset += len(self._detokenizer.add(token))
 
     def _top(self, token: int, score: Logprob) -> dict[str, float]:
         """The likeliest tokens, and always the one that was taken."""
@@ -134,3 +138,21 @@ class CompletionChoice(Choice):
         for other, value in (*score.top, (token, score.value)):
             top.setdefault(self._name(other), max(_LOWEST_LOGPROB, value))
         return top
+
+
+def text_offsets(text: str, tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """Where each of a text's tokens begins. What the tokenizer added, like BOS, has no width."""
+    detokenizer, offsets, at = Detokenizer(tokenizer), list[int](), 0
+    for index, token in enumerate(tokens):
+        offsets.append(at)
+        piece = detokenizer.add(token)
+        if is_special := token in tokenizer.special_ids:
+            piece = tokenizer.token_bytes(token).decode(errors="replace")
+            if index == 0 and text.count(piece) < tokens.count(token):
+                continue
+        # SentencePiece puts a space before a text's first word.
+        spellings = piece, piece.removeprefix(" ")
+        spelt = next((each for each in spellings if text.startswith(each, at)), None)
+        if spelt is not None or not is_special:
+            at = min(at + len(piece if spelt is None else spelt), len(text))
+    return offsets

@@ -1,5 +1,6 @@
 """The bodies of OpenAI's requests. A field that is not here is refused by name."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -38,12 +39,14 @@ class TextBody(SamplingFields):
     logit_bias: Annotated[Any, _only({})] = None
     user: Any = None
 
-    def sampling(self, choice: int, **changes: Any) -> SamplingParameters:
-        """Choice i has the seed plus i, so that seeded choices differ and can be repeated."""
+    def sampling(self, defaults: Mapping[str, float], room: int) -> SamplingParameters:
+        """`defaults` are the model's own, and `room` is what the prompt leaves of the context."""
         fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        if self.seed is not None:
-            fields["seed"] = self.seed + choice
-        return SamplingParameters.model_construct(**fields | changes)
+        fields |= {name: defaults[name] for name in defaults.keys() - self.model_fields_set}
+        fields["top_k"] = int(fields["top_k"])
+        if "max_tokens" not in self.model_fields_set:
+            fields["max_tokens"] = min(int(fields["max_tokens"] or room), room)
+        return SamplingParameters.model_construct(**fields)
 
 
 class CompletionBody(TextBody):
@@ -72,6 +75,13 @@ class CompletionBody(TextBody):
         if (choices := len(self.prompt) * self.n) > MAX_CHOICES:
             raise InvalidField("prompt", f"makes {choices} choices, and the limit is {MAX_CHOICES}")
         return self
+
+    def sampling(self, defaults: Mapping[str, float], room: int) -> SamplingParameters:
+        parameters = super().sampling(defaults, room)
+        parameters.max_tokens = parameters.max_tokens or 1
+        parameters.logprobs = self.logprobs
+        parameters.prompt_logprobs = self.logprobs if self.echo else None
+        return parameters
 
 
 def _is_tokens(value: Any) -> bool:
@@ -127,6 +137,12 @@ class ChatBody(TextBody):
         if self.top_logprobs and not self.logprobs:
             raise InvalidField("top_logprobs", "needs logprobs to be true")
         return self
+
+    def sampling(self, defaults: Mapping[str, float], room: int) -> SamplingParameters:
+        parameters = super().sampling(defaults, room)
+        parameters.max_tokens = self.max_completion_tokens or parameters.max_tokens
+        parameters.logprobs = self.top_logprobs if self.logprobs else None
+        return parameters
 
     def chat(self) -> Chat:
         return Chat(

@@ -7,7 +7,7 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from serve.errors import ServeError
-from serve.frontend.validation import InvalidField
+from serve.frontend.validation import ContextLengthExceeded, InvalidField
 
 Json = dict[str, Any]
 
@@ -45,11 +45,12 @@ def error_response(error: ServeError) -> web.Response:
 
 
 def error_body(error: ServeError) -> Json:
+    code = _OPENAI_CODES.get(error.code, error.code.lower())
     return _error(
         _STATUS.get(error.code, 500),
         str(error),
         param=error.field if isinstance(error, InvalidField) else None,
-        code=_OPENAI_CODES.get(error.code, error.code.lower()),
+        code="context_length_exceeded" if isinstance(error, ContextLengthExceeded) else code,
     )
 
 

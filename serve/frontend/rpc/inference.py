@@ -5,6 +5,7 @@ from contextlib import aclosing
 
 import numpy as np
 
+from quant.options import ClassScores
 from quant.tokenizer import Tokenizer
 from serve.engines.messages import Array, Logprob, TextCard, VisionCard
 from serve.errors import InvalidArgument
@@ -33,7 +34,7 @@ class Inference(Servicer):
                 raise InvalidField("model", f"{call.model.name} has no classifier. Use Embed")
             rows = await call.run_images("images", request.images)
             top_k = request.top_k or DEFAULT_TOP_K
-            results = [_classification(logits, card.labels, top_k) for logits, _ in rows]
+            results = [_classification(logits, card, top_k) for logits, _ in rows]
             return pb.ClassifyResponse(results=results, info=_info(call))
 
     async def Embed(self, request: pb.EmbedRequest, origin: Origin) -> pb.EmbedResponse:
@@ -80,12 +81,20 @@ def _info(call: Call) -> pb.ReplyInfo:
     )
 
 
-def _classification(logits: Array, labels: Sequence[str], top_k: int) -> pb.Classification:
+def _scores(logits: Array, kind: ClassScores) -> Array:
+    if kind == "none":
+        return logits
+    if kind == "sigmoid":
+        return np.exp(-np.logaddexp(0, -logits))  # The plain formula overflows.
     weights = np.exp(logits - logits.max())
-    probabilities = weights / weights.sum()
+    return weights / weights.sum()
+
+
+def _classification(logits: Array, card: VisionCard, top_k: int) -> pb.Classification:
+    labels, scores = card.labels, _scores(logits, card.class_scores)
     return pb.Classification(
         predictions=[
-            pb.Prediction(index=n, label=labels[n], probability=probabilities[n], logit=logits[n])
+            pb.Prediction(index=n, label=labels[n], probability=scores[n], logit=logits[n])
             for n in np.argsort(-logits, kind="stable")[:top_k].tolist()
         ]
     )

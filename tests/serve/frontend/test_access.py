@@ -89,7 +89,7 @@ def test_a_malformed_header_does_not_put_its_key_in_the_log(guarded):
 
 
 def test_probes_need_nothing(guarded):
-    for path in "/healthz", "/readyz":
+    for path in "/healthz", "/readyz", "/health":
         assert guarded.http(path, key=None, with_certificate=False)[0] == 200
     with guarded.channel() as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())

@@ -1,5 +1,6 @@
 """Overload, clients that leave, and the log of slow requests."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -13,6 +14,7 @@ from prometheus_client import CollectorRegistry
 from serve.errors import DeadlineExceeded, InvalidArgument, ResourceExhausted
 from serve.frontend.admission import Admission
 from serve.frontend.call import Call
+from serve.frontend.slow_log import SlowLog, SlowRequest
 from serve.metrics.requests import RequestMetrics
 from serve.stubs import warmserve_pb2 as pb
 from serve.stubs.warmserve_pb2_grpc import InferenceStub
@@ -152,3 +154,17 @@ def test_a_slow_request_is_logged_with_its_stages_but_no_prompt_or_key(guarded):
     assert stages["replica"].startswith("llama")
     for secret in "secret", KEY, ADMIN_KEY:
         assert secret not in guarded.server.log()
+
+
+def test_a_hundred_slow_requests_make_two_warnings(caplog):
+    async def be_slow():
+        slow = SlowLog(interval=0.01)
+        for n in range(100):
+            slow.add(SlowRequest(n % 50, f"id{n}", f"total={n % 50}s"))
+        await asyncio.sleep(0.1)
+
+    asyncio.run(be_slow())
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == [
+        "Slow request: total=0s",
+        "Slow request: total=49s, the slowest of 99 in 0.01 s",
+    ]

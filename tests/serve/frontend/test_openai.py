@@ -4,7 +4,10 @@ import json
 
 import openai
 import pytest
+import tokenizers
 
+from quant.tokenizer import Tokenizer, TokenizerFiles
+from serve.frontend.http.openai_choices import text_offsets
 from tests.serve.frontend.helpers import CHAT, TIMEOUT, http
 
 # The package marks the completions endpoint, which lm-eval and others still use.
@@ -78,6 +81,56 @@ def test_echo_scores_the_prompt(api, client):
             assert logprobs.top_logprobs[n][logprobs.tokens[n]] == logprobs.token_logprobs[n]
 
 
+def test_an_echoed_special_token_has_its_width(api):
+    prompt = "<|start|>é<|end|>a"
+    reply = api.completions.create(prompt=prompt, echo=True, logprobs=0, max_tokens=1, **ENDLESS)
+    assert reply.choices[0].logprobs.text_offset == [0, 9, 9, 10, 17, 18]
+
+
+def test_what_sentencepiece_adds_to_a_prompt_has_no_width():
+    made = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁bc": 1}))
+    made.decoder = tokenizers.decoders.Metaspace()
+    made.add_special_tokens(["<s>"])
+    tokenizer = Tokenizer(TokenizerFiles(made.to_str(), {}, None))
+    assert text_offsets("a bc a", [2, 0, 1, 0], tokenizer) == [0, 0, 1, 4]
+    assert text_offsets("<s>a bc", [2, 2, 0, 1], tokenizer) == [0, 0, 3, 4]
+
+
+def test_a_special_token_can_be_a_stop_string(api):
+    request = {"prompt": "Hi", "temperature": 100, "n": 4, "seed": 1, "max_tokens": 200}
+    endless = api.completions.create(logprobs=0, **request, **ENDLESS).choices
+    stopped = api.completions.create(logprobs=0, stop="<|start|>", **request, **ENDLESS).choices
+    assert any("<|start|>" in choice.logprobs.tokens for choice in endless)
+    for whole, cut in zip(endless, stopped, strict=True):
+        if "<|start|>" in (tokens := whole.logprobs.tokens):
+            assert cut.logprobs.tokens == tokens[: tokens.index("<|start|>") + 1]
+            assert cut.finish_reason == "stop"
+            assert whole.text.startswith(cut.text)
+
+
+def test_the_ends_of_top_p_and_min_p(api, client):
+    def text(**extra):
+        request = {"model": "llama", "prompt": "Hello", "extra_body": extra}
+        return api.completions.create(**request, **SAMPLED).choices[0].text
+
+    greedy = client.generate("Hello", max_tokens=24).text
+    assert text(top_p=0) == text(min_p=1) == greedy != text(min_p=0) == text()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "max_tokens"), [("a" * 600, 1), ("a" * 9000, 1), ("a", 600)], ids=range(3)
+)
+def test_what_overflows_the_context_has_the_code_that_clients_trim_on(api, prompt, max_tokens):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        api.completions.create(model="llama", prompt=prompt, max_tokens=max_tokens)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_a_model_answers_to_its_source(api, tiny_llama):
+    assert api.models.retrieve(str(tiny_llama)).id == "llama"
+    assert api.completions.create(model=str(tiny_llama), prompt="Hi").model == "llama"
+
+
 def test_chat_streamed_and_whole(api, client):
     wanted = client.generate(CHAT, ignore_eos=True, **SAMPLED)
     request = {"messages": CHAT, "logprobs": True, "top_logprobs": 2, **SAMPLED, **ENDLESS}
@@ -127,7 +180,7 @@ def test_what_real_clients_send_is_accepted(api, client):
         ({"logit_bias": {"5": 1}}, "logit_bias"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"min_p": 0.1}, "min_p"),
+        ({"typical_p": 0.1}, "typical_p"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 10**9}, "max_tokens"),
         ({"messages": []}, "messages"),
@@ -154,6 +207,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(api, extra, param, stream):
         ("completions", {"prompt": "a", "model": "gpt-4"}, 404, "llama"),
         ("completions", None, 405, "GET"),
         ("embeddings", {}, 404, "/v1/embeddings"),
+        ("chat", {}, 404, "GET /v1/models/{name}, POST /v1/completions, POST /v1/chat/completions"),
     ],
 )
 def test_errors_have_openais_shape(server, path, body, status, message):

@@ -31,3 +31,17 @@ def test_all_before_the_first_stop_is_sent_and_none_of_it(stops, pieces):
 
 def test_only_what_may_begin_a_stop_is_held():
     assert scan(["END"], ["the E", "N", "E", "x EN"]) == (["the ", "", "EN", "Ex "], "EN")
+
+
+def test_a_special_token_matches_only_where_it_is_spelt_out_and_is_never_sent():
+    def read(stops, text):
+        scanner, sent = StopScanner(stops), ""
+        for piece in text.split():
+            if not scanner.stopped:
+                sent += scanner.add(piece, hidden=piece.startswith("<"))
+        return sent + scanner.finish()
+
+    assert read(["<end>"], "a <start> b <end> c") == "ab"
+    assert read(["b<end>c"], "a b <end> d b <end> c e") == "abd"
+    assert read(["end", "<"], "a <end> b") == "ab"
+    assert read(["ab"], "x a <end> b") == "x"

@@ -20,17 +20,22 @@ def random_logits(size, scale=3.0, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
-    [(1, 0, 1), (0.6, 0, 1), (1.5, 12, 1), (1, 300, 1), (1, 0, 0.8), (1.5, 0, 0.2), (2, 20, 0.7)],
+    ("temperature", "top_k", "top_p", "min_p"),
+    [
+        *[(1, 0, 1, 0), (0.6, 0, 1, 0), (1.5, 12, 1, 0), (1, 300, 1, 0)],
+        *[(1, 0, 0.8, 0), (1.5, 0, 0.2, 0), (2, 20, 0.7, 0)],
+        *[(2, 0, 1, 0.2), (2, 0, 0.3, 0.1), (2, 50, 0.9, 0.4)],
+    ],
 )
-def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p):
+def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, min_p):
     logits, draws = random_logits(1300), 4000
     scores = torch.from_numpy(logits)[None] / temperature
     if top_k:
         scores = oracle.TopKLogitsWarper(top_k)(None, scores)
-    expected = oracle.TopPLogitsWarper(top_p)(None, scores).softmax(1)[0].numpy() * draws
+    scores = oracle.TopPLogitsWarper(top_p)(None, scores)
+    expected = oracle.MinPLogitsWarper(min_p)(None, scores).softmax(1)[0].numpy() * draws
 
-    choose = sampler(temperature=temperature, top_k=top_k, top_p=top_p).choose
+    choose = sampler(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p).choose
     counts = np.bincount([choose(logits, position) for position in range(draws)], minlength=1300)
     assert not counts[expected == 0].any()
     common = expected >= 10
@@ -62,6 +67,8 @@ def test_a_draw_depends_on_seed_and_position_and_not_on_history_or_alignment():
         {"temperature": 1.1e-5},
         {"temperature": 5, "top_k": 1},
         {"temperature": 5, "top_p": 1e-300},
+        {"temperature": 5, "top_p": 0},
+        {"temperature": 5, "min_p": 1},
     ],
 )
 def test_the_limits_of_sampling_are_greedy(options):
@@ -73,7 +80,8 @@ def test_the_limits_of_sampling_are_greedy(options):
 @given(
     temperature=st.floats(0, 1e308),
     top_k=st.integers(0, 2000),
-    top_p=st.floats(0, 1, exclude_min=True),
+    top_p=st.floats(0, 1),
+    min_p=st.floats(0, 1),
     repetition_penalty=st.floats(0, 1e308, exclude_min=True),
     frequency_penalty=st.floats(-2, 2),
 )
@@ -84,6 +92,13 @@ def test_extreme_settings_choose_a_possible_token_and_leave_the_logits_alone(**o
     token = sampler(prompt=range(0, 50, 2), generated=[2, 2, 60], **options).choose(logits, 7)
     assert token in range(0, 1100, 2)
     assert np.array_equal(logits, before)
+
+
+def test_no_end_token_comes_before_min_tokens():
+    logits = np.float32([1, 2, 3])
+    limited = Sampler(Sampling(max_tokens=9, seed=1, min_tokens=2), [0, 0], [], end_tokens={2, 7})
+    assert [limited.choose(logits, position) for position in (2, 3, 4)] == [1, 1, 2]
+    assert not limited.argmax_only
 
 
 def test_repetition_penalty_matches_transformers():
