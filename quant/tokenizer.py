@@ -16,8 +16,8 @@ import jinja2.sandbox
 import tokenizers
 
 from quant.errors import InputError, ModelError
+from quant.tokenizer_config import assemble
 
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -25,9 +25,11 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class TokenizerFiles:
     """All that a `Tokenizer` needs, as plain values that can travel between processes."""
 
-    definition: str = field(repr=False)  # The text of tokenizer.json.
+    definition: str = field(repr=False)  # As in tokenizer.json, with all settings applied.
     special_tokens: dict[str, str] = field(hash=False)  # Such as {"bos_token": "<s>"}.
     chat_template: str | None = field(repr=False)
+    end_token: int | None = None
+    split_special_tokens: bool = False  # In a text, they are spelled out as ordinary tokens.
 
     @classmethod
     def read(cls, folder: Path, chat_template: str | None = None) -> Self:
@@ -38,11 +40,8 @@ class TokenizerFiles:
                 "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
             )
         try:
-            definition = (folder / "tokenizer.json").read_text("utf-8-sig")
-            tokenizers.Tokenizer.from_str(definition)
-            config = _json(folder / "special_tokens_map.json")
-            config |= _json(folder / "tokenizer_config.json")
-            template = read_template_setting(chat_template) or _own_template(folder, config)
+            backend, special, settings = assemble(folder)
+            template = read_template_setting(chat_template) or _own_template(folder, settings)
         except ModelError:
             raise
         except Exception as error:  # `tokenizers` raises plain Exception.
@@ -51,16 +50,9 @@ class TokenizerFiles:
             ) from error
         if template is not None:
             _compile(template)
-        special = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in _SPECIAL_TOKENS
-            if (token := config.get(name))
-        }
-        return cls(definition, special, template)
-
-
-def _json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
+        end_token = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
+        split = bool(settings.get("split_special_tokens"))
+        return cls(backend.to_str(), special, template, end_token, split)
 
 
 def is_template(setting: str) -> bool:
@@ -140,6 +132,7 @@ class Tokenizer:
         self._backend = backend = tokenizers.Tokenizer.from_str(files.definition)
         backend.no_truncation()
         backend.no_padding()
+        backend.encode_special_tokens = files.split_special_tokens
         self._special_tokens = files.special_tokens
         self._template = _compile(files.chat_template) if files.chat_template else None
 
@@ -149,10 +142,7 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self._added = frozenset(added)
         #: The ids that decoding leaves out.
-        self.special_ids = frozenset(
-            {id for id, token in added.items() if token.special}
-            | {vocabulary[text] for text in files.special_tokens.values() if text in vocabulary}
-        )
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
         decoder = backend.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["Ã©"]) == "é"
         self._has_byte_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"

@@ -39,7 +39,9 @@ class TextEngine:
         self._scheduler = scheduler
         self._lifecycle = lifecycle
         self._warm = warm
-        self._end_tokens = frozenset(runner.config.end_tokens)
+        self._end_tokens = runner.config.end_tokens
+        if card.tokenizer.end_token is not None:
+            self._end_tokens |= {card.tokenizer.end_token}
         self._streams: dict[str, Stream] = {}
         # Last updates of requests that needed no compute. The next step delivers them.
         self._settled: dict[str, TextUpdate] = {}

@@ -4,15 +4,21 @@ import shutil
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 
+from quant.backends.native.backend import NativeBackend
+from quant.backends.triton.backend import TritonLinear
 from quant.checkpoint.write import write_checkpoint
 from quant.generation import GenerationDefaults
+from quant.layers import Layer
+from quant.loading import float_recipe
 from quant.models.decoder_config import DecoderConfig
 from quant.source import Source
 from serve.engines.load import load_engine
 from serve.engines.text import load
 from serve.settings import ModelSettings
 from tests import tiny
+from tests.serve.engines.helpers import generate, request, warmed
 
 
 @pytest.fixture
@@ -40,6 +46,20 @@ def test_a_card_has_the_generation_defaults_unless_they_are_off(engine_of, llama
     assert "num_beams" not in caplog.text
     assert engine_of(llama).card.generation == GenerationDefaults({"top_k": 5}, ("num_beams=4",))
     assert "num_beams=4" in caplog.text
+
+
+def test_an_end_token_that_only_the_tokenizer_names_ends_the_text(llama, cache_dir):
+    def answer():
+        settings = {"source": str(llama), "backend": "native", "on_unwarmed": "eager"}
+        engine, _ = warmed(cache_dir, warm="none", **settings)
+        results, _ = generate(engine, request("a", [1, 2, 3], ignore_eos=False))
+        return results["a"].tokens, results["a"].finish_reason
+
+    tokens, finish_reason = answer()
+    assert finish_reason == "length"
+    piece = Tokenizer.from_file(str(llama / "tokenizer.json")).id_to_token(tokens[2])
+    tiny.edit(llama, "tokenizer_config.json", eos_token=piece)
+    assert answer() == (tokens[: tokens.index(tokens[2]) + 1], "stop")
 
 
 @pytest.fixture
@@ -72,11 +92,6 @@ def test_the_memory_plan_counts_skipped_layers_as_floats(engine_of, wide, planne
 def test_the_memory_plan_counts_floats_as_wide_as_the_back_end_keeps_them(
     engine_of, wide, planned, monkeypatch
 ):
-    from quant.backends.native.backend import NativeBackend
-    from quant.backends.triton.backend import TritonLinear
-    from quant.layers import Layer
-    from quant.loading import float_recipe
-
     source, cpu = Source.open(wide), torch.device("cpu")
     layers = [part for make in float_recipe(source).values() if isinstance(part := make(), Layer)]
     on_gpu = sum(TritonLinear(layer, cpu, torch.bfloat16).weight_bytes for layer in layers)

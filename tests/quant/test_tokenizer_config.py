@@ -1,0 +1,217 @@
+"""Token ids and texts are AutoTokenizer's, whatever the files beside tokenizer.json say."""
+
+import json
+import shutil
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoTokenizer
+
+from quant.checkpoint.write import write_checkpoint
+from quant.errors import ModelError
+from quant.source import Source
+from quant.tokenizer import Tokenizer, TokenizerFiles
+from tests import tiny
+
+TEXTS = [
+    "a lo",
+    " a  12 lo's aB\n\n",
+    "<s>a</s>a </s> a<unk>",
+    "a <new> lo<tool>a <image>a<pad><plain> a<|endoftext|>",
+    "a <PRE> a <EOT>a▁<MID>",
+    "cafe\u0301 日本 ./\n",
+]
+TEMPLATE = (
+    "{{ bos_token }}{{ image_token }}{{ mask_token }}{{ messages[0].content }}{{ eos_token }}"
+)
+CHAT = [{"role": "user", "content": "a lo"}]
+
+
+def bpe(pieces, merges, **options):
+    pieces = [*pieces, *map("".join, merges)]
+    return tokenizers.Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, merges, **options))
+
+
+def sentencepiece():
+    """As old converters wrote Llama 2's: a normalizer puts ▁ before each stretch of text."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁alo"]
+    backend = bpe(pieces, [("▁", "a"), ("l", "o")], byte_fallback=True, unk_token="<unk>")
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    backend.add_special_tokens(pieces[:3])
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return backend
+
+
+def byte_level(padding=0):
+    """As SmolLM2's, with digits apart. Its merges show where a text was cut into words."""
+    merges = [("Ġ", "a"), ("l", "o"), ("1", "2"), ("Ġ", "Ġ"), ("a", "B"), ("Ċ", "Ċ"), ("'", "s")]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"#{i}" for i in range(padding))]
+    backend = bpe([*pieces, "Ġlo"], merges, ignore_merges=True)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>"])
+    backend.add_tokens([AddedToken("<plain>", special=False)])
+    return backend
+
+
+def token(content, **options):
+    return {"content": content, "normalized": False, "special": True, **options}
+
+
+def save(folder, backend, family="llama", *, older=None, added=None, **config):
+    backend.save(str(folder / "tokenizer.json"))
+    tiny.edit(folder, model_type=family)
+    tiny.edit(folder, "tokenizer_config.json", chat_template=TEMPLATE, **config)
+    if older:
+        tiny.edit(folder, "special_tokens_map.json", **older)
+    if added:
+        tiny.edit(folder, "added_tokens.json", **added)
+    return folder
+
+
+def assert_like_transformers(folder, decoded=True):
+    files, theirs = TokenizerFiles.read(folder), AutoTokenizer.from_pretrained(folder)
+    tokenizer = Tokenizer(files)
+    for text in TEXTS:
+        ids = theirs.encode(text)
+        assert tokenizer.encode(text) == ids, text
+        if decoded:
+            assert tokenizer.decode(ids) == theirs.decode(ids, skip_special_tokens=True), text
+    chat = theirs.apply_chat_template(CHAT, return_dict=False)
+    assert tokenizer.encode(tokenizer.render_chat(CHAT), add_special_tokens=False) == chat
+    assert files.end_token == theirs.eos_token_id
+
+
+LLAMA = {"tokenizer_class": "LlamaTokenizer"}
+LISTED = {
+    "added_tokens_decoder": {
+        "901": token("<tool>", special=False),
+        "900": token("<new>", lstrip=True, rstrip=True),
+        "2": token("</s>", rstrip=True),
+    }
+}
+CASES = {
+    "legacy off": (sentencepiece, LLAMA | {"legacy": False}),
+    "legacy on": (sentencepiece, LLAMA | {"legacy": True}),
+    "no prefix space": (sentencepiece, LLAMA | {"add_prefix_space": False}),
+    "mistral keeps its file": (sentencepiece, LLAMA | {"family": "mistral", "legacy": False}),
+    "tokenizer.json decides on BOS": (sentencepiece, LLAMA | {"add_bos_token": False}),
+    "code llama's class": (
+        sentencepiece,
+        {"tokenizer_class": "CodeLlamaTokenizer", "legacy": True},
+    ),
+    "neox's class": (byte_level, {"tokenizer_class": "GPTNeoXTokenizer"}),
+    "bytes that are called Llama's": (byte_level, LLAMA),
+    "gpt2's class": (byte_level, {"tokenizer_class": "GPT2TokenizerFast"}),
+    "gpt2 with a prefix space": (byte_level, {"family": "gpt2", "add_prefix_space": True}),
+    "qwen2 overrules its class": (byte_level, LLAMA | {"family": "qwen2"}),
+    "qwen3": (byte_level, {"family": "qwen3", "eos_token": "</s>", "unk_token": None, **LISTED}),
+    "added_tokens_decoder": (byte_level, LISTED),
+    "added_tokens_decoder, in Llama's class": (sentencepiece, LLAMA | LISTED),
+    "added_tokens.json": (byte_level, {"added": {"<tool>": 901, "<new>": 900}}),
+    "extra tokens": (byte_level, {"extra_special_tokens": ["<tool>", "<new>"]}),
+    "extra tokens by name": (byte_level, {"extra_special_tokens": {"image_token": "<image>"}}),
+    "additional tokens": (byte_level, {"additional_special_tokens": ["<new>"]}),
+    "new tokens with roles": (byte_level, {"pad_token": "<pad>", "mask_token": "<new>"}),
+    "special_tokens_map.json": (
+        byte_level,
+        {
+            "eos_token": "</s>",
+            "older": {
+                "eos_token": token("<new>", lstrip=True),
+                "additional_special_tokens": ["<tool>"],
+            },
+        },
+    ),
+    "special_tokens_map.json, outdated": (byte_level, {"older": {"eos_token": "<pad>"}, **LISTED}),
+    "special tokens as text": (byte_level, {"split_special_tokens": True, "eos_token": "</s>"}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_ids_are_autotokenizers(case, tmp_path):
+    backend, config = CASES[case]
+    assert_like_transformers(save(tmp_path, backend(), **config))
+
+
+words = st.sampled_from(["<s>", "</s>", "<new>", "<tool>", "<image>", "<pad>", "<plain>", "lo"])
+flags = dict.fromkeys(["lstrip", "rstrip", "normalized", "single_word"], st.booleans())
+objects = st.fixed_dictionaries({"content": words}, optional=flags)
+typed = objects.map(lambda each: each | {"__type": "AddedToken"})
+lists = st.lists(words, max_size=2)
+extras = lists | st.fixed_dictionaries({}, optional={"image_token": words})
+roles = ["bos_token", "eos_token", "pad_token", "unk_token", "mask_token"]
+CONFIGS = st.fixed_dictionaries(
+    {"family": st.sampled_from(["llama", "llama", "mistral", "qwen2", "qwen3", "gpt2"])},
+    optional={
+        "tokenizer_class": st.sampled_from(
+            ["LlamaTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"]
+        ),
+        **dict.fromkeys(["legacy", "add_prefix_space", "add_bos_token"], st.booleans()),
+        **dict.fromkeys(["add_eos_token", "split_special_tokens"], st.booleans()),
+        **dict.fromkeys(roles, st.none() | words | typed),
+        "image_token": words,
+        "extra_special_tokens": extras,
+        "additional_special_tokens": lists,
+        "added_tokens_decoder": st.dictionaries(
+            st.integers(900, 905).map(str),
+            st.fixed_dictionaries({"content": words, "special": st.booleans(), **flags}),
+            max_size=3,
+        ),
+        "added": st.dictionaries(words, st.integers(900, 905), max_size=2),
+        "older": st.fixed_dictionaries(
+            {},
+            optional={
+                **dict.fromkeys(roles, words | objects),
+                "extra_special_tokens": extras,
+                "additional_special_tokens": lists,
+            },
+        ),
+    },
+)
+
+
+@settings(max_examples=60)
+@given(backend=st.sampled_from([sentencepiece, byte_level]), config=CONFIGS)
+def test_any_mix_of_settings_gives_autotokenizers_ids(tmp_path_factory, backend, config):
+    folder = save(tmp_path_factory.mktemp("mix"), backend(), **config)
+    # `tokenizers` fails to leave out a special token that its normalizer changes.
+    assert_like_transformers(folder, decoded=False)
+
+
+def test_mistrals_regex_is_fixed_where_the_config_asks(tmp_path):
+    assert_like_transformers(save(tmp_path, byte_level(100_000), "mistral", fix_mistral_regex=True))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("tokenizer_class", "BertTokenizer"),
+        ("sanitize_control_tokens", True),
+        ("fast_tokenizer_files", ["tokenizer.4.0.0.json"]),
+        ("clean_up_tokenization_spaces", True),
+    ],
+)
+def test_what_cannot_be_followed_is_refused_by_name(tmp_path, key, value):
+    words = tokenizers.Tokenizer(models.WordLevel({"a": 0}, "a"))
+    with pytest.raises(ModelError, match=f"has {key}=.*tokenizer_config.json"):
+        TokenizerFiles.read(save(tmp_path, words, **{key: value}))
+
+
+def test_a_checkpoint_has_its_originals_tokens_and_is_never_refused(tiny_llama, tmp_path, caplog):
+    folder, out = shutil.copytree(tiny_llama, tmp_path / "model"), tmp_path / "out"
+    (folder / "added_tokens.json").write_text(json.dumps({"<new>": 258}))
+    write_checkpoint(Source.open(folder), out)
+    assert TokenizerFiles.read(out) == TokenizerFiles.read(folder)
+    assert Tokenizer(TokenizerFiles.read(out)).encode("<new>") == [258]
+
+    TokenizerFiles.read(tiny.edit(out, "tokenizer_config.json", tokenizer_class="BertTokenizer"))
+    assert "tokenizer_class='BertTokenizer'" in caplog.text
