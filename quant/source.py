@@ -1,7 +1,9 @@
 """Finding a model's files, on the hub or in a folder. Imports no torch."""
 
 import json
+import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +13,8 @@ from typing import Any, Literal, Self
 from quant.checkpoint.manifest import NAME, Manifest, damaged
 from quant.errors import ModelError
 from quant.options import LoadOptions, Scheme
+
+log = logging.getLogger(__name__)
 
 Kind = Literal["vision", "text"]
 
@@ -25,6 +29,20 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "qwen2": ("text", "llama"),
     "qwen3": ("text", "llama"),
     "gpt2": ("text", "gpt2"),
+}
+
+# The files beside the weights that have a say in a model's answers. Most are optional.
+SETTINGS_FILES: dict[Kind, tuple[str, ...]] = {
+    "vision": ("config.json", "preprocessor_config.json", "processor_config.json"),
+    "text": (
+        *("config.json", "generation_config.json", "modules.json", "chat_template.jinja"),
+        *(
+            "tokenizer.json",
+            "tokenizer_config.json",
+            "special_tokens_map.json",
+            "added_tokens.json",
+        ),
+    ),
 }
 
 DEFAULT_SCHEME: Scheme = "w8a8"
@@ -207,6 +225,7 @@ def _download(name: str, allow_pickle: bool) -> Path:
 
     try:
         if folder := _cached(name, allow_pickle):
+            _complete(name, folder)
             return folder
         folder = fetch("*.json", "*.jinja", "merges.txt")
         if not (folder / "config.json").is_file():
@@ -228,8 +247,8 @@ def _download(name: str, allow_pickle: bool) -> Path:
 
 
 def _cached(name: str, allow_pickle: bool) -> Path | None:
-    """The model's folder in the hub's cache, if all of it is there. The hub is then not asked, so
-    a restart needs no network and gets the same revision."""
+    """The model's folder in the hub's cache, if its weights are there. The hub is then not asked
+    for its latest revision, so a restart needs no network and gets the same one."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(name, "config.json")
@@ -240,5 +259,45 @@ def _cached(name: str, allow_pickle: bool) -> Path | None:
         _weight_files(name, folder, allow_pickle)
     except ModelError:
         return None
-    inputs = ("tokenizer.json", "preprocessor_config.json")
+    inputs = ("tokenizer.json", "preprocessor_config.json", "processor_config.json")
     return folder if any((folder / file).is_file() for file in inputs) else None
+
+
+def _complete(name: str, folder: Path) -> None:
+    """Fetches the small files that whoever filled the cache left out, at the cache's revision."""
+    from huggingface_hub import get_cached_repo_tree, snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    revision = folder.name
+    kind, _ = FAMILIES[_read_config(name, folder)["model_type"]]
+
+    def unaccounted() -> list[str]:
+        """Neither in the cache, nor noted there as missing from the hub too."""
+        files = SETTINGS_FILES[kind]
+        return [f for f in files if try_to_load_from_cache(name, f, revision=revision) is None]
+
+    def on_the_hub() -> set[str] | None:
+        try:
+            return {file.path for file in get_cached_repo_tree(name, revision=revision)}
+        except CachedRepoTreeNotFoundError:
+            return None
+
+    def lacking() -> list[str]:
+        listed = on_the_hub()
+        return [file for file in unaccounted() if listed is None or file in listed]
+
+    if files := lacking():
+        with suppress(Exception):  # What it could not fetch is told below.
+            snapshot_download(name, revision=revision, allow_patterns=files)
+    if not (files := lacking()):
+        return
+    if on_the_hub() is not None:
+        raise ModelError(
+            f"The hub's cache lacks {', '.join(files)} of {name}, and the hub did not give it. "
+            f"Run `hf download {name}` where the hub can be reached."
+        )
+    log.warning(
+        "The hub could not be asked whether %s has %s, which its cache lacks. If it has, answers "
+        "may be wrong until you run `hf download %s`.",
+        *(name, ", ".join(files), name),
+    )

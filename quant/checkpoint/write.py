@@ -22,18 +22,13 @@ from quant.layers import Layer
 from quant.loading import float_recipe, quantized
 from quant.options import Scheme
 from quant.progress import Progress, counted, silent
-from quant.source import Source
+from quant.source import SETTINGS_FILES, Source
 from quant.tokenizer import TokenizerFiles
 
 # A shard is in memory until it is written. One that holds a single large part may be larger.
 SHARD_BYTES = 512 << 20
 
-_COPIED = (
-    *("config.json", "generation_config.json", "preprocessor_config.json"),
-    *("processor_config.json", "added_tokens.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
-    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
-)
+_LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 
 
 @torch.inference_mode()
@@ -59,7 +54,8 @@ def write_checkpoint(
         parts = ((name, make()) for name, make in recipe.items())
 
     with _replacing(out.expanduser().resolve()) as draft:
-        copied = [name for name in _COPIED if (source.folder / name).is_file()]
+        wanted = (*SETTINGS_FILES[source.kind], *_LICENCES)
+        copied = [name for name in wanted if (source.folder / name).is_file()]
         for name in copied:
             shutil.copyfile(source.folder / name, draft / name)
         shards: dict[str, str] = {}

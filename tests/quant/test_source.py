@@ -128,18 +128,66 @@ def test_a_pickle_of_more_than_tensors_is_refused(model, tmp_path, extra):
         write_checkpoint(Source.open(model, allow_pickle=True), tmp_path / "out")
 
 
-def test_a_model_in_the_hubs_cache_needs_no_network(tiny_llama, tmp_path, monkeypatch):
-    def unreachable(*arguments, **options):
-        raise ConnectionError
+class Hub:
+    """A cache that holds a model, and a hub that notes its listing there as the real one does."""
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
+    revision = "a" * 40
+
+    def __init__(self, model, cache):
+        self.model, self.reachable, self.calls = model, False, 0
+        self.repository = cache / "models--someone--tiny"
+        self.snapshot = shutil.copytree(model, self.repository / "snapshots" / self.revision)
+        (self.repository / "refs").mkdir()
+        (self.repository / "refs" / "main").write_text(self.revision)
+
+    def note_listing(self):
+        files = {file.name: {"size": 1, "blob_id": "b"} for file in self.model.iterdir()}
+        (self.repository / "trees").mkdir(exist_ok=True)
+        listing = self.repository / "trees" / f"{self.revision}.json"
+        listing.write_text(json.dumps({"format_version": 1, "files": files}))
+
+    def download(self, name, *, allow_patterns, revision=None, **options):
+        self.calls += 1
+        if not self.reachable:
+            raise ConnectionError
+        assert revision == self.revision
+        self.note_listing()
+        for file in self.model.iterdir():
+            if file.name in allow_patterns:
+                shutil.copy(file, self.snapshot)
+
+
+@pytest.fixture
+def hub(tiny_llama, tmp_path, monkeypatch):
+    hub = Hub(tiny_llama, tmp_path)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    repository, revision = tmp_path / "models--someone--tiny", "a" * 40
-    snapshot = shutil.copytree(tiny_llama, repository / "snapshots" / revision)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(revision)
-    assert Source.open("someone/tiny").folder == snapshot
+    return hub
 
-    (snapshot / WEIGHTS).unlink()  # A download that was cut short.
+
+def test_a_model_in_the_hubs_cache_needs_no_network(hub, caplog):
+    hub.note_listing()
+    assert Source.open("someone/tiny").folder == hub.snapshot
+    assert (hub.calls, caplog.text) == (0, "")
+
+    (hub.snapshot / WEIGHTS).unlink()  # A download that was cut short.
     with pytest.raises(ModelError, match=r"could not be fetched from the hub \(ConnectionError\)"):
+        Source.open("someone/tiny")
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json"])
+def test_a_file_that_the_cache_lacks_is_fetched_once(hub, file, caplog):
+    (hub.snapshot / file).unlink()
+    hub.reachable = True
+    for _ in range(2):
+        assert Source.open("someone/tiny").json(file)
+    assert (hub.calls, caplog.text) == (1, "")
+
+
+def test_a_file_that_cannot_be_fetched_is_named(hub, caplog):
+    (hub.snapshot / "generation_config.json").unlink()
+    Source.open("someone/tiny")  # Nothing says that the model has one.
+    assert "has generation_config.json" in caplog.text
+    hub.note_listing()
+    with pytest.raises(ModelError, match=r"lacks generation_config.json of.*hf download"):
         Source.open("someone/tiny")
