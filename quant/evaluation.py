@@ -19,6 +19,7 @@ from quant.errors import ModelError
 from quant.loading import LoadedParts, float_recipe, model_recipe
 from quant.models.decoder_config import DecoderConfig
 from quant.models.stages import Stage, text_stages, vision_stages
+from quant.options import ClassScores
 from quant.progress import Progress, counted, silent
 from quant.runtime import Runtime
 from quant.source import Source
@@ -45,10 +46,13 @@ class Evaluation:
     float_weight_bytes: int
     layers: list[LayerLoss]  # The worst first.
     kl: float | None = None  # The mean, in nats.
-    agreement: float | None = None  # The share of samples with float32's first choice.
+    agreement: float | None = (
+        None  # The share of samples with float32's first choice, or its labels.
+    )
     perplexity: float | None = None
     float_perplexity: float | None = None
     cosine: float | None = None  # The mean, between embeddings.
+    score_error: float | None = None  # The mean absolute one, of a regression's values.
 
 
 def kl_divergence(float_logits: Tensor, logits: Tensor) -> Tensor:
@@ -115,8 +119,19 @@ def evaluate_pictures(
     )
     scores = {"cosine": F.cosine_similarity(float_embedding, embedding)}
     if config.labels:
-        scores["kl"], scores["agreement"] = _closeness(float_logits, logits)
+        scores |= _compare_classes(config.class_scores, float_logits, logits)
     return models.evaluation(len(pixels), **{k: float(v.mean()) for k, v in scores.items()})
+
+
+def _compare_classes(class_scores: ClassScores, exact: Tensor, ours: Tensor) -> dict[str, Tensor]:
+    """Each picture's figures, from the logits of both models."""
+    if class_scores == "none":
+        return {"score_error": (ours - exact).abs().mean(1)}
+    if class_scores == "softmax":
+        return dict(zip(("kl", "agreement"), _closeness(exact, ours), strict=True))
+    # Each label is a choice of its own between no and yes, whose logits are 0 and the label's.
+    kl = kl_divergence(*(F.pad(logits[..., None], (1, 0)) for logits in (exact, ours)))
+    return {"kl": kl.sum(1), "agreement": ((exact > 0) == (ours > 0)).all(1).float()}
 
 
 def _closeness(exact: Tensor, ours: Tensor) -> tuple[Tensor, Tensor]:

@@ -53,6 +53,8 @@ def show_evaluation(model: str, result: "Evaluation") -> None:
     if result.kl is not None:
         rows.append(("KL from float32", f"{result.kl:.5f}"))
         rows.append(("same first choice", f"{result.agreement:.1%}"))
+    if result.score_error is not None:
+        rows.append(("mean error of a score", f"{result.score_error:.5f}"))
     if result.cosine is not None:
         rows.append(("embedding cosine", f"{result.cosine:.5f}"))
     _show_rows(rows)

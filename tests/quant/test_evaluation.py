@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch.distributions import Bernoulli
 
 from quant.errors import InputError
 from quant.evaluation import evaluate_pictures, evaluate_text, kl_divergence
@@ -60,6 +61,30 @@ def test_pictures_are_scored_as_the_server_answers_them(tiny_vit):
     assert result.kl == pytest.approx(float(kl), rel=0.01)
     assert result.cosine == pytest.approx(F.cosine_similarity(embedding, float_embedding).mean())
     assert (result.samples, result.perplexity) == (6, None)
+
+
+def test_labels_that_are_no_one_choice_get_no_softmax(tiny_vit, tmp_path):
+    folder = shutil.copytree(tiny_vit, tmp_path / "model")
+    pixels = torch.randn(6, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+    def evaluate(problem_type):
+        source = Source.open(tiny.edit(folder, problem_type=problem_type))
+        return evaluate_pictures(source, eager_runtime(source, scheme="w4a8"), pixels)
+
+    source = Source.open(tiny_vit)
+    exact, ours = (
+        VisionRunner(source, eager_runtime(source, scheme=scheme), [6])(pixels)[0]
+        for scheme in ("none", "w4a8")
+    )
+    labels = evaluate("multi_label_classification")
+    kl = torch.distributions.kl_divergence(Bernoulli(logits=exact), Bernoulli(logits=ours))
+    assert labels.kl == pytest.approx(float(kl.sum(1).mean()), rel=0.01)
+    same = [torch.equal(a > 0, b > 0) for a, b in zip(exact, ours, strict=True)]
+    assert labels.agreement == pytest.approx(sum(same) / 6)
+
+    values = evaluate("regression")
+    assert values.score_error == pytest.approx(float(F.l1_loss(ours, exact)), rel=0.01)
+    assert (values.kl, values.agreement) == (None, None)
 
 
 def test_the_layer_that_loses_most_comes_first(tiny_llama, text, tmp_path):
