@@ -81,3 +81,13 @@ class GenerationDefaults:
             refused.append("max_length")
         unsupported = tuple(f"{key}={reprlib.repr(given[key])}" for key in refused)
         return cls(sampling, unsupported, max_length)
+
+    def room(self, prompt_tokens: int, context: int) -> int:
+        """The most tokens of an answer whose request sets no limit."""
+        if (
+            self.max_length
+            and prompt_tokens < self.max_length
+            and "max_tokens" not in self.sampling
+        ):
+            context = min(context, self.max_length)
+        return context - prompt_tokens

@@ -164,6 +164,13 @@ def test_sampling_defaults_have_a_requests_names(defaults):
     assert defaults(do_sample=False).sampling["temperature"] == 0
 
 
+def test_max_length_counts_the_prompt_and_yields_to_max_new_tokens(defaults):
+    assert defaults().room(10, context=100) == 90
+    limited = defaults(max_length=30)
+    assert [limited.room(10, 100), limited.room(10, 25), limited.room(40, 100)] == [20, 15, 60]
+    assert defaults(max_new_tokens=50).room(10, 100) == 90
+
+
 def test_config_json_gives_the_defaults_only_without_a_generation_config(defaults, tmp_path):
     assert defaults("config.json", top_p=0.5, max_length=20) == GenerationDefaults()
     (tmp_path / "model" / "generation_config.json").unlink()

@@ -131,7 +131,7 @@ def _sampling(call: Call, body: TextBody, prompt: list[int]) -> SamplingParamete
             f"{', '.join(defaults.unsupported)}, which is not supported. Serve the model with "
             "--no-generation-config to ignore its defaults"
         )
-    return body.sampling(defaults.sampling, room=card.max_context - len(prompt))
+    return body.sampling(defaults.sampling, defaults.room(len(prompt), card.max_context))
 
 
 class _Reply:
