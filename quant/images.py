@@ -1,6 +1,7 @@
 """From an image file to a model's input, as the model's own processor in transformers does it."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -26,6 +27,8 @@ MAX_SIDE = 1_000_000
 # size, so that the model's own filter still decides the result.
 _OVERSAMPLING = 4
 _LONG_SIDE = 8192
+# Conversions go through a picture in strips of this many pixels, so that their copies are small.
+_STRIP_PIXELS = 1 << 18
 
 _SQUARE = {"height": 224, "width": 224}
 _COMMON = {
@@ -173,16 +176,32 @@ def _per_channel(field: str, value: Any) -> tuple[float, ...]:
     return tuple(map(float, values))
 
 
-def decode_image(data: bytes, preprocessing: Preprocessing) -> NDArray[np.uint8]:
+class NeedsMemory(InputError):
+    def __init__(self, size: int) -> None:
+        super().__init__(f"the picture needs {size} bytes to decode")
+        self.size = size
+
+
+def decode_image(
+    data: bytes, preprocessing: Preprocessing, max_bytes: int | None = None
+) -> NDArray[np.uint8]:
     """An image file as uint8 [H, W, 3]: upright, on white, resized and cropped.
 
-    An animation gives its first frame. Raises InputError, which names what is wrong.
+    An animation gives its first frame. Raises InputError, which names what is wrong. That is
+    NeedsMemory, before any pixel is read, if decoding would take more than `max_bytes`.
     """
     if not data:
         raise InputError("the file is empty")
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             _check_size(*image.size)
+            buffers = _decoder_bytes(image, data)
+            _draft(image, preprocessing)
+            # The picture, and one converted or turned copy. Pillow pads colour to four bytes.
+            is_grey = image.mode == "L" and not image.has_transparency_data
+            size = buffers + 2 * image.width * image.height * (1 if is_grey else 4)
+            if max_bytes is not None and size > max_bytes:
+                raise NeedsMemory(size)
             return np.asarray(_prepare(image, preprocessing))
     except InputError:
         raise
@@ -197,6 +216,13 @@ def decode_image(data: bytes, preprocessing: Preprocessing) -> NDArray[np.uint8]
         raise InputError(f"the file is truncated or damaged: {error}") from error
 
 
+def is_image(data: bytes) -> bool:
+    """Whether a file begins as one of FORMATS does."""
+    return any(
+        accepts and accepts(data[:16]) for _, accepts in map(Image.OPEN.__getitem__, FORMATS)
+    )
+
+
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise InputError(
@@ -205,15 +231,45 @@ def _check_size(width: int, height: int) -> None:
         )
 
 
-def _prepare(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+def _decoder_bytes(image: Image.Image, data: bytes) -> int:
+    """What a format's decoder holds beside the picture, going by the header."""
+    pixels = image.width * image.height
+    if isinstance(image, WebPImageFile):
+        return 2 * len(data) + 3 * 4 * pixels  # libwebp's two canvases, and Pillow's frame.
+    if isinstance(image, JpegImageFile):
+        # A file of several scans keeps all its 16-bit coefficients, even if it is decoded small.
+        channels = len(image.getbands())
+        has_one_scan = not image.info.get("progressive") and _scans_all(image, data, channels)
+        return 0 if has_one_scan else 2 * channels * pixels
+    if isinstance(image, TiffImageFile) and image.info.get("compression") != "raw":
+        # libtiff unpacks a whole strip or tile at once, and a tile can exceed the picture.
+        tags, tag = image.tag_v2, ExifTags.Base
+        rows = tags.get(tag.TileLength) or min(tags.get(tag.RowsPerStrip) or MAX_SIDE, image.height)
+        bits = max(tags.get(tag.BitsPerSample, (1,))) * tags.get(tag.SamplesPerPixel, 1)
+        return int(rows) * int(tags.get(tag.TileWidth, image.width)) * max(int(bits) // 8, 4)
+    return 0
+
+
+def _scans_all(image: JpegImageFile, data: bytes, channels: int) -> bool:
+    """Whether the first scan has every channel. Pillow has read up to the end of its header."""
+    assert image.fp is not None
+    return data.startswith(b"\xff\xda", image.fp.tell() - 8 - 2 * channels)
+
+
+def _draft(image: Image.Image, preprocessing: Preprocessing) -> None:
     resize = preprocessing.resize
     if resize is not None:
         # Only JPEG heeds this: it then decodes at 1/2, 1/4 or 1/8 of its size.
         enough = _OVERSAMPLING * (resize if isinstance(resize, int) else max(resize))
         image.draft(None, (enough, enough))
-    image.load()
-    turn = _orientation(image)
-    image = _opaque(image)
+
+
+def _prepare(source: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    source.load()
+    turn = _orientation(source)
+    image = _opaque(source)
+    if image is not source:
+        source.close()
     if turn is not None:
         image = image.transpose(turn)
     # Grey stays one channel until here, which is a third of the work.
@@ -232,9 +288,10 @@ def _opaque(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         return _deep_grey(image)
     if image.has_transparency_data:
-        image = image.convert("RGBA")
         paper = Image.new("RGB", image.size, "white")
-        paper.paste(image, mask=image)
+        for corner, strip in _strips(image):
+            strip = strip.convert("RGBA")
+            paper.paste(strip, corner, mask=strip)
         return paper
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         try:
@@ -247,18 +304,27 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 def _deep_grey(image: Image.Image) -> Image.Image:
     """Scales 16-bit, 32-bit and float grey, which Pillow's `convert` would clip to white."""
-    values = np.asarray(image)
     if image.mode.startswith("I;16"):
         white = 65535
     else:  # These modes have no fixed range, so take the smallest usual one that fits.
-        values = np.nan_to_num(values).clip(0)
-        peak = values.max()
+        peak = max(np.nan_to_num(np.asarray(strip)).max() for _, strip in _strips(image))
         white = next((usual for usual in (1, 255, 65535) if peak <= usual), peak)
-    grey = values.astype(np.float32)
-    grey *= 255 / white
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = 255
-    return Image.fromarray(np.rint(grey, out=grey).astype(np.uint8))
+    scaled = Image.new("L", image.size)
+    for corner, strip in _strips(image):
+        values = np.nan_to_num(np.asarray(strip)).clip(0)
+        grey = values.astype(np.float32)
+        grey *= 255 / white
+        if isinstance(clear := image.info.get("transparency"), int):
+            grey[values == clear] = 255
+        scaled.paste(Image.fromarray(np.rint(grey, out=grey).astype(np.uint8)), corner)
+    return scaled
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[tuple[int, int], Image.Image]]:
+    """Each with its top left corner."""
+    rows = max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        yield (0, top), image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
 def _resize_and_crop(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:

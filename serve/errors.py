@@ -23,6 +23,10 @@ class ResourceExhausted(ServeError):
     code = "RESOURCE_EXHAUSTED"
 
 
+class TooLarge(ResourceExhausted):
+    """A request that even an idle server has no room for, so that no retry can succeed."""
+
+
 class FailedPrecondition(ServeError):
     """A load that failed, or a shape that the settings refuse."""
 

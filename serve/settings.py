@@ -170,9 +170,12 @@ class ServerSettings(_Strict):
     tls_key: Path | None = Field(None, description="Its private key.")
     tls_client_ca: Path | None = Field(None, description="Require clients signed by this CA.")
     max_message: Size = Field(ByteSize(256 << 20), description="The largest request.")
-    max_queue_bytes: Size = Field(ByteSize(1 << 30), description="Bytes that may wait for a model.")
+    max_queue_bytes: Size = Field(ByteSize(1 << 30), description="Memory for a model's requests.")
     max_connection_age: Seconds | None = Field(
         None, gt=0, description="Seconds after which gRPC clients are asked to reconnect."
+    )
+    idle_timeout: Seconds = Field(
+        75.0, ge=1, description="Seconds after which a connection with no request is closed."
     )
     grace_period: Seconds = Field(30.0, ge=0, description="Seconds to finish requests on SIGTERM.")
     slow_request: Seconds = Field(2.0, gt=0, description="Log requests slower than these seconds.")

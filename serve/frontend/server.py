@@ -4,6 +4,7 @@ import asyncio
 import errno
 import ipaddress
 import logging
+import resource
 import socket
 from contextlib import suppress
 
@@ -15,6 +16,7 @@ from prometheus_client import CollectorRegistry
 from serve.errors import FailedPrecondition
 from serve.frontend.access import Certificates, Keys
 from serve.frontend.http.app import application
+from serve.frontend.http.connections import Connections
 from serve.frontend.rpc.admin import Admin
 from serve.frontend.rpc.health import Health, Reflection
 from serve.frontend.rpc.inference import Inference
@@ -27,6 +29,9 @@ _BACKLOG = 2048
 # After the last request has ended, its reply gets this long to leave.
 _FLUSH_SECONDS = 3.0
 _INT32_MAX = 2**31 - 1
+# File descriptors that are kept for Ray, the replicas' sockets and the process itself, at least.
+_OWN_FILES = 128
+_HANDSHAKE_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +55,8 @@ class Listeners:
         self._registry = registry
         self._grpc: grpc.aio.Server | None = None
         self._http: web.AppRunner | None = None
+        self._accepting: asyncio.Task[None] | None = None
+        self._max_connections = _connections_for_each_port()
         self.grpc_port = settings.port
         self.http_port = settings.http_port
 
@@ -91,15 +98,19 @@ class Listeners:
         self._http = web.AppRunner(
             application(service, self._keys, self._settings, self._registry),
             handler_cancellation=True,
+            keepalive_timeout=self._settings.idle_timeout,
+            auto_decompress=False,  # It would inflate on the event loop, even a refused body.
             access_log=None,
             logger=_http_log,
             shutdown_timeout=_FLUSH_SECONDS / 2,  # aiohttp waits for it twice.
         )
         await self._http.setup()
         context = certificates.http if certificates else None
-        await web.SockSite(
-            self._http, self._http_socket, ssl_context=context, backlog=_BACKLOG
-        ).start()
+        connections = Connections(self._max_connections, self._settings.idle_timeout)
+        assert self._http.server is not None
+        self._accepting = asyncio.create_task(
+            connections.serve(self._http_socket, self._http.server, context)
+        )
 
     async def drain(self, grace: float) -> None:
         """Goes unready, gives admitted requests `grace` seconds to finish, and closes."""
@@ -111,6 +122,10 @@ class Listeners:
                 await self._service.until_idle()
         if self._grpc:  # An idle stream would keep it open for the whole grace period.
             closing.append(asyncio.ensure_future(self._grpc.stop(_FLUSH_SECONDS)))
+        if self._accepting:
+            self._accepting.cancel()
+            await asyncio.wait([self._accepting])
+            self._http_socket.close()
         if self._http:
             closing.append(asyncio.ensure_future(self._http.cleanup()))
         self._grpc = self._http = None
@@ -118,7 +133,11 @@ class Listeners:
 
     def _grpc_options(self) -> list[tuple[str, int]]:
         settings = self._settings
+        idle = min(int(settings.idle_timeout * 1000), _INT32_MAX - 1)
         options = {
+            "grpc.max_allowed_incoming_connections": self._max_connections,
+            "grpc.max_connection_idle_ms": idle,
+            "grpc.server_handshake_timeout_ms": min(idle, _HANDSHAKE_SECONDS * 1000),
             "grpc.so_reuseport": 0,  # Or a second server would silently share the port.
             "grpc.max_receive_message_length": min(settings.max_message, _INT32_MAX),
             # Past these gRPC cancels calls unseen. A burst should reach admission instead.
@@ -133,6 +152,16 @@ class Listeners:
             age = int(settings.max_connection_age * 1000)
             options["grpc.max_connection_age_ms"] = min(age, _INT32_MAX)
         return list(options.items())
+
+
+def _connections_for_each_port() -> int:
+    """Raises the limit of open files as far as it goes, and shares it out between the ports."""
+    files, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses its own unlimited ceiling.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
+        files = ceiling
+    files = _INT32_MAX if files == resource.RLIM_INFINITY else files
+    return max((files - max(_OWN_FILES, files // 8)) // 2, 16)
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:

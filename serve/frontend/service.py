@@ -18,6 +18,7 @@ from serve.errors import InvalidArgument, ServeError, Unavailable
 from serve.frontend.admission import Admission
 from serve.frontend.call import Call, Origin, Workshop
 from serve.frontend.catalog import Catalog, ServedModel
+from serve.frontend.intake import Intake
 from serve.frontend.slow_log import SlowLog, SlowRequest
 from serve.frontend.validation import InvalidField, brief
 from serve.metrics.requests import ModelSeries, RequestMetrics
@@ -26,7 +27,7 @@ from serve.tracing import span
 
 MAX_NAME_LENGTH = 256
 # A client cancels at its own deadline, which passes a little before the server's copy of it.
-_DEADLINE_SLACK = 0.05
+DEADLINE_SLACK = 0.05
 # A model's warnings of slow requests are this many times `slow_request` apart.
 _SLOW_LOG_INTERVALS = 15
 
@@ -41,6 +42,7 @@ class Service:
     ) -> None:
         self.catalog = catalog
         self.metrics = RequestMetrics(registry)
+        self.intake = Intake(max(settings.max_queue_bytes, settings.max_message))
         self.draining = False
         self._settings = settings
         self._accounts: dict[str, tuple[Admission, ModelSeries]] = {}
@@ -94,7 +96,7 @@ class Service:
                 call.reserve(requests=1, size=origin.size)
                 yield call
         except asyncio.CancelledError:
-            late = origin.deadline and time.monotonic() > origin.deadline - _DEADLINE_SLACK
+            late = origin.deadline and time.monotonic() > origin.deadline - DEADLINE_SLACK
             code = "DEADLINE_EXCEEDED" if late else "CANCELLED"
             raise
         except Exception as error:

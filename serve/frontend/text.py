@@ -15,6 +15,10 @@ from serve.frontend.validation import ContextLengthExceeded, InvalidField, blami
 
 MAX_MESSAGES = 10_000
 _LOGPROB_BYTES = 128
+_TOKEN_BYTES = 40
+# Ordinary text has fewer characters in a token than this.
+_CHARACTERS_PER_TOKEN = 8
+_PIECE_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ async def tokenize(call: Call, field: str, prompt: Prompt) -> list[int]:
             raise InvalidField(
                 field, f"has the token id {brief(extreme)}, outside 0 to {card.vocab_size - 1}"
             )
+    call.reserve(size=len(tokens) * _TOKEN_BYTES, what="its tokens")
     return list(tokens)
 
 
@@ -60,8 +65,7 @@ def _encode(field: str, prompt: str | Chat, tokenizer: Tokenizer, card: TextCard
             text = tokenizer.render_chat(prompt.messages, **prompt.template_arguments)
         else:
             text = prompt
-        # Tokenizing is slow, so what cannot possibly fit is refused by its length.
-        if (at_least := len(text) // tokenizer.longest_token) >= card.max_context:
+        if (at_least := _fewest_tokens(text, tokenizer, card.max_context)) >= card.max_context:
             raise ContextLengthExceeded(
                 field,
                 f"has {len(text)} characters, which are at least {at_least} tokens, and the "
@@ -69,6 +73,19 @@ def _encode(field: str, prompt: str | Chat, tokenizer: Tokenizer, card: TextCard
             )
         # A chat template writes BOS itself.
         return tokenizer.encode(text, isinstance(prompt, str)) if text else []
+
+
+def _fewest_tokens(text: str, tokenizer: Tokenizer, context: int) -> int:
+    """A cheap lower bound. Tokenizing a whole text takes hundreds of bytes for each token."""
+    fewest = len(text) // tokenizer.longest_token
+    if fewest >= context or len(text) < max(_CHARACTERS_PER_TOKEN * context, _PIECE_CHARACTERS):
+        return fewest
+    counted = 0
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        counted += len(tokenizer.encode(text[start : start + _PIECE_CHARACTERS], False))
+        if counted >= 2 * context:
+            break
+    return max(fewest, counted // 2)  # Cutting adds a few tokens, and never doubles them.
 
 
 @dataclass(slots=True)
@@ -80,6 +97,20 @@ class Delta:
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob] | None
     finish_reason: FinishReason | None
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
+        if later.prompt_logprobs is not None:
+            self.prompt_logprobs = later.prompt_logprobs
+
+    @property
+    def size(self) -> int:
+        """The bytes of its log-probabilities, which are what can make a reply slow to write."""
+        tables = self.logprobs, self.prompt_logprobs
+        return _LOGPROB_BYTES * sum(len(each) * (len(each[0].top) + 1) for each in tables if each)
 
 
 class _Reader:
@@ -139,7 +170,8 @@ class Generation:
             (sampling.max_tokens, sampling.logprobs),
         ]:
             if alternatives is not None:
-                call.reserve(size=tokens * (alternatives + 1) * _LOGPROB_BYTES)
+                size = tokens * (alternatives + 1) * _LOGPROB_BYTES
+                call.reserve(size=size, what=f"log-probabilities for {tokens} tokens of each text")
         self._request = TextRequest(call.id, prompt, sampling)
 
     async def deltas(self) -> AsyncGenerator[Delta]:
@@ -168,16 +200,10 @@ class Generation:
 
     async def whole(self) -> Delta:
         """All the deltas in one."""
-        whole, pieces = Delta("", [], [], None, None), []
+        whole = Delta("", [], [], None, None)
         async with aclosing(self.deltas()) as deltas:
             async for delta in deltas:
-                pieces.append(delta.text)
-                whole.tokens += delta.tokens
-                whole.logprobs += delta.logprobs
-                whole.finish_reason = delta.finish_reason
-                if delta.prompt_logprobs is not None:
-                    whole.prompt_logprobs = delta.prompt_logprobs
-        whole.text = "".join(pieces)
+                whole.extend(delta)
         return whole
 
     def _measure(self, update: TextUpdate, tokens: int, seconds: float) -> None:

@@ -12,8 +12,11 @@ import pydantic_core
 from quant.errors import InputError
 from serve.errors import InvalidArgument
 
-# Parsing holds the event loop. This is several times a prompt of a million tokens.
-MAX_JSON_BYTES = 32 << 20
+# Parsing holds the GIL, so these bound how long it can stall the event loop. Each is several times
+# what a prompt of a million tokens, or the longest chat, needs.
+MAX_TEXT_BYTES = 32 << 20
+MAX_JSON_VALUES = 4_000_000
+MAX_JSON_STRINGS_AND_CONTAINERS = 250_000
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
@@ -45,15 +48,42 @@ def blaming(field: str) -> Iterator[None]:
 
 
 def json_object(field: str, text: str | bytes) -> dict[str, Any]:
-    if len(text) > MAX_JSON_BYTES:
-        raise InvalidField(field, f"has {len(text)} bytes, and the limit is {MAX_JSON_BYTES}")
+    return weighed_json(field, text)[0]
+
+
+def weighed_json(field: str, text: str | bytes) -> tuple[dict[str, Any], int]:
+    """A JSON object, and the bytes that it takes in memory."""
+    data = text.encode() if isinstance(text, str) else text
+    size = _weigh_json(field, data)
     try:
-        value = pydantic_core.from_json(text, allow_inf_nan=False)
+        value = pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError as error:
         raise InvalidField(field, f"is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise InvalidField(field, f"must be a JSON object, not {brief(value)}")
-    return value
+    return value, size
+
+
+def check_count(field: str, count: int, what: str, limit: int) -> None:
+    if count > limit:
+        raise InvalidField(field, f"has {count} {what}, and the limit is {limit}")
+
+
+def _weigh_json(field: str, data: bytes) -> int:
+    """Counts without parsing, since the three bytes of `[],` become eighty."""
+    check_count(field, len(data), "bytes", MAX_TEXT_BYTES)
+    # Without these escapes, each quote begins or ends a string.
+    plain = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    objects = plain.count(b'"') // 2
+    check_count(field, objects, "strings", MAX_JSON_STRINGS_AND_CONTAINERS)
+    structure = b"".join(plain.split(b'"')[::2])
+    objects += structure.count(b"[") + structure.count(b"{")
+    check_count(field, objects, "strings, arrays and objects", MAX_JSON_STRINGS_AND_CONTAINERS)
+    values = structure.count(b",") + 1
+    check_count(field, values, "values", MAX_JSON_VALUES)
+    # One wide character makes Python store a whole string in four bytes each.
+    width = 1 if data.isascii() and b"\\u" not in plain else 4
+    return width * len(data) + 200 * objects + 48 * values
 
 
 class Fields(pydantic.BaseModel):
@@ -63,10 +93,14 @@ class Fields(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
+    def _trim(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None}
+        known = cls.model_fields
+        given = {name: value for name, value in fields.items() if value is not None}
+        # One unknown field makes the error, and pydantic would describe them all.
+        unknown = next((name for name in given if name not in known), None)
+        return {name: value for name, value in given.items() if name in known or name == unknown}
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:

@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from PIL import ExifTags, Image
 from skimage import data
 
 from quant.errors import InputError, ModelError
-from quant.images import MAX_PIXELS, Preprocessing, decode_image
+from quant.images import MAX_PIXELS, NeedsMemory, Preprocessing, decode_image
 
 VIT = Preprocessing.from_config({"size": 224}, {"model_type": "vit"})
 DINO = Preprocessing.from_config({"size": {"shortest_edge": 256}}, {"model_type": "dinov2"})
@@ -166,6 +168,48 @@ def test_a_thin_strip_is_cropped_like_any_picture(cat):
 def test_a_large_photo_is_decoded_small_with_the_same_result(cat):
     file = saved(cat.resize((3000, 2000)), "JPEG", quality=90)
     assert 0 < distance(file, Image.open(io.BytesIO(file))) < 0.5
+
+
+PEAK = """
+import re, sys
+from pathlib import Path
+from quant.images import Preprocessing, decode_image
+
+def peak():
+    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+file, before = sys.stdin.buffer.read(), peak()
+decode_image(file, Preprocessing.from_config({"size": 224}, {}))
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("mode", "format", "options", "bytes_per_pixel"),
+    [
+        ("F", "TIFF", {"compression": "tiff_adobe_deflate"}, 8.1),
+        ("F", "TIFF", {"compression": "tiff_adobe_deflate", "strip_size": 2**30}, 12),
+        ("RGBA", "PNG", {"compress_level": 1}, 8),
+        ("LA", "PNG", {"compress_level": 1}, 8),
+        ("RGB", "JPEG", {}, 2),
+        ("RGB", "JPEG", {"progressive": True, "subsampling": 0}, 8),
+        ("RGBA", "WEBP", {"lossless": True, "method": 0}, 20.1),
+    ],
+)
+def test_the_header_tells_what_decoding_will_take(mode, format, options, bytes_per_pixel):
+    file = saved(Image.new(mode, (3000, 2000)), format, **options)
+    with pytest.raises(NeedsMemory) as need:
+        decode_image(file, VIT, max_bytes=0)
+    assert need.value.size <= bytes_per_pixel * 3000 * 2000
+    peak = int(subprocess.check_output([sys.executable, "-c", PEAK], input=file))
+    assert peak <= need.value.size + (8 << 20)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "F"])
+def test_strips_leave_no_seams(cat, mode):
+    large = cat.resize((1100, 900)).convert("L")
+    assert distance(saved(large.convert(mode), "TIFF"), large) == 0
 
 
 def test_fifty_megapixels_fit():

@@ -7,10 +7,11 @@ from prometheus_client.exposition import choose_encoder
 
 from serve.errors import ServeError, Unauthenticated
 from serve.frontend.access import Keys, Level
+from serve.frontend.http.connections import Connection
 from serve.frontend.http.openai import OpenAI
 from serve.frontend.http.responses import error_response, refusal
 from serve.frontend.service import Service, for_client
-from serve.frontend.validation import MAX_JSON_BYTES
+from serve.frontend.validation import MAX_TEXT_BYTES
 from serve.settings import ServerSettings
 
 _PROBES = ("/healthz", "/readyz", "/health")
@@ -19,7 +20,7 @@ _PROBES = ("/healthz", "/readyz", "/health")
 def application(
     service: Service, keys: Keys, settings: ServerSettings, registry: CollectorRegistry
 ) -> web.Application:
-    max_body = min(settings.max_message, MAX_JSON_BYTES)
+    max_body = min(settings.max_message, MAX_TEXT_BYTES)
 
     def check_credentials(request: web.Request) -> None:
         try:
@@ -36,9 +37,8 @@ def application(
         try:
             if request.path not in _PROBES:
                 check_credentials(request)
-            if (request.content_length or 0) > max_body:
-                raise web.HTTPRequestEntityTooLarge(max_body, request.content_length or 0)
-            return await handler(request)
+            with Connection.of(request).busy():
+                return await handler(request)
         except web.HTTPRequestEntityTooLarge:
             service.metrics.count("", "openai", "RESOURCE_EXHAUSTED")
             return refusal(413, f"The body is over the limit of {max_body} bytes")
@@ -46,7 +46,7 @@ def application(
             problem = f"{error.reason}: {request.method} {request.path[:200]}"
             return refusal(error.status, f"{problem}. The routes are: {listing}")
         except web.RequestPayloadError:
-            return refusal(400, "The body does not match its Content-Encoding or its length")
+            return refusal(400, "The body does not match its length")
         except Exception as error:
             return error_response(for_client(error))
 

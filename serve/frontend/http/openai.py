@@ -4,22 +4,23 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
+from pydantic_core import to_json
 
-from quant.generation import GenerationDefaults
 from serve.engines.messages import TextCard
 from serve.errors import FailedPrecondition, ServeError
 from serve.frontend.call import Call, Origin
 from serve.frontend.catalog import ServedModel
+from serve.frontend.http.body import read_json
 from serve.frontend.http.openai_choices import ChatChoice, Choice, CompletionChoice
 from serve.frontend.http.openai_requests import ChatBody, CompletionBody, TextBody
-from serve.frontend.http.responses import EventStream, Json, error_body, json_response
+from serve.frontend.http.responses import EventStream, Json, error_body, json_response, with_choices
 from serve.frontend.sampling import SamplingParameters
 from serve.frontend.service import Service
-from serve.frontend.text import Generation, text_card, tokenize
-from serve.frontend.validation import json_object
+from serve.frontend.text import Delta, Generation, text_card, tokenize
 
 Body = TypeVar("Body", bound=TextBody)
 
@@ -61,22 +62,25 @@ class OpenAI:
         schema: type[Body],
         make_choices: Callable[[Call, Body], Awaitable[Sequence[Choice]]],
     ) -> web.StreamResponse:
-        data = await request.read()
         try:
-            fields = json_object("body", data)
+            fields, size = await read_json(request, self._service.intake)
         except ServeError as error:
             self._service.metrics.count("", "openai", error.code)
             raise
         name = fields["model"] if isinstance(fields.get("model"), str) else ""
-        origin = Origin("openai", request.headers, len(data))
+        origin = Origin("openai", request.headers, size)
         request_id = request.headers.get("X-Request-Id", "")
         events = EventStream(request)
         try:
             with self._service.admit(name, TextCard, origin, request_id) as call:
-                body = schema.parse(fields)
+                body = await call.offload(partial(schema.parse, fields), size)
                 reply = _Reply(call, body, await make_choices(call, body))
                 if not body.stream:
-                    return json_response(await reply.whole(), headers={"X-Request-Id": call.id})
+                    return web.Response(
+                        body=await reply.whole(),
+                        headers={"X-Request-Id": call.id},
+                        content_type="application/json",
+                    )
                 events.response.headers["X-Request-Id"] = call.id
                 await reply.stream(events)
         except ServeError as error:
@@ -88,7 +92,6 @@ class OpenAI:
 
 
 async def _completion_choices(call: Call, body: CompletionBody) -> list[Choice]:
-    call.reserve(requests=len(body.prompt) * body.n - 1)
     tokenizer = await call.tokenizer()
     choices: list[Choice] = []
     for prompt in body.prompt:
@@ -97,6 +100,7 @@ async def _completion_choices(call: Call, body: CompletionBody) -> list[Choice]:
         echo = None
         if body.echo:
             echo = prompt if isinstance(prompt, str) else tokenizer.decode(tokens)
+            call.reserve(size=2 * body.n * len(echo.encode()), what="its echoes")
         for n in range(body.n):
             generation = Generation(call, tokens, parameters.of_choice(n))
             choices.append(
@@ -113,7 +117,6 @@ async def _completion_choices(call: Call, body: CompletionBody) -> list[Choice]:
 
 
 async def _chat_choices(call: Call, body: ChatBody) -> list[Choice]:
-    call.reserve(requests=body.n - 1)
     tokenizer = await call.tokenizer()
     tokens = await tokenize(call, "messages", body.chat())
     parameters = _sampling(call, body, tokens)
@@ -124,7 +127,7 @@ async def _chat_choices(call: Call, body: ChatBody) -> list[Choice]:
 def _sampling(call: Call, body: TextBody, prompt: list[int]) -> SamplingParameters:
     """The request's parameters, over those of the model's generation_config.json."""
     card = text_card(call)
-    defaults = card.generation if call.model.settings.generation_config else GenerationDefaults()
+    defaults = card.generation
     if defaults.unsupported:
         raise FailedPrecondition(
             f"The generation config of {call.model.name} asks for "
@@ -138,6 +141,8 @@ class _Reply:
     """Runs a request's choices side by side. If one fails, the others are cancelled."""
 
     def __init__(self, call: Call, body: TextBody, choices: Sequence[Choice]) -> None:
+        self._call = call
+        self._places = call.take_places(len(choices))
         self._body = body
         self._choices = choices
         if isinstance(body, ChatBody):
@@ -152,30 +157,35 @@ class _Reply:
             "model": call.model.name,
         }
 
-    async def whole(self) -> Json:
-        async def write(choice: Choice) -> Json:
-            return choice.whole(await choice.generation.whole())
+    async def whole(self) -> bytes:
+        async def write(choice: Choice) -> bytes:
+            async with self._places:
+                delta = await choice.generation.whole()
+            return await self._render(choice.whole, delta)
 
         async with asyncio.TaskGroup() as group:
             written = [group.create_task(write(choice)) for choice in self._choices]
-        return self._head | {"choices": [task.result() for task in written], "usage": self._usage()}
+        head = self._head | {"usage": self._usage()}
+        return with_choices(head, (task.result() for task in written))
 
     async def stream(self, events: EventStream) -> None:
         options = self._body.stream_options
 
         async def write(choice: Choice) -> None:
-            async with aclosing(choice.generation.deltas()) as deltas:
+            async with self._places, aclosing(choice.generation.deltas()) as deltas:
                 async for delta in deltas:
-                    chunk = self._head | {"choices": [choice.chunk(delta)]}
-                    if options.continuous_usage_stats:
-                        chunk["usage"] = self._usage()
-                    await events.send(chunk)
+                    chunk = await self._render(choice.chunk, delta)
+                    usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
+                    await events.send(with_choices(self._head | usage, [chunk]))
 
         async with asyncio.TaskGroup() as group:
             for choice in self._choices:
                 group.create_task(write(choice))
         if options.include_usage:
             await events.send(self._head | {"choices": [], "usage": self._usage()})
+
+    async def _render(self, describe: Callable[[Delta], Json], delta: Delta) -> bytes:
+        return await self._call.offload(lambda: to_json(describe(delta)), delta.size)
 
     def _usage(self) -> Json:
         # The n choices of a prompt count it once.

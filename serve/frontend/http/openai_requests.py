@@ -50,7 +50,7 @@ class TextBody(SamplingFields):
 
 
 class CompletionBody(TextBody):
-    prompt: list[Any]
+    prompt: list[Any] = Field(max_length=MAX_CHOICES)
     max_tokens: int = Field(16, ge=0)
     echo: bool = False
     logprobs: Alternatives | None = None

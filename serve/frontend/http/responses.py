@@ -1,12 +1,13 @@
 """JSON replies, errors and server-sent events, as OpenAI's clients expect them."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any
 
 from aiohttp import web
 from pydantic_core import to_json
 
-from serve.errors import ServeError
+from serve.errors import ServeError, TooLarge
 from serve.frontend.validation import ContextLengthExceeded, InvalidField
 
 Json = dict[str, Any]
@@ -39,19 +40,29 @@ def json_response(body: Json, status: int = 200, headers: Json | None = None) ->
     )
 
 
+def with_choices(head: Json, choices: Iterable[bytes]) -> bytes:
+    """A reply whose choices are JSON already, since a long one is written off the event loop."""
+    return b'%b,"choices":[%b]}' % (to_json(head)[:-1], b",".join(choices))
+
+
 def error_response(error: ServeError) -> web.Response:
-    status = _STATUS.get(error.code, 500)
+    status = _STATUS.get(_code(error), 500)
     return json_response(error_body(error), status, _ADVICE.get(status))
 
 
 def error_body(error: ServeError) -> Json:
-    code = _OPENAI_CODES.get(error.code, error.code.lower())
+    code = _OPENAI_CODES.get(_code(error), _code(error).lower())
     return _error(
-        _STATUS.get(error.code, 500),
+        _STATUS.get(_code(error), 500),
         str(error),
         param=error.field if isinstance(error, InvalidField) else None,
         code="context_length_exceeded" if isinstance(error, ContextLengthExceeded) else code,
     )
+
+
+def _code(error: ServeError) -> str:
+    """Clients retry a 429, so what can never fit must not get one."""
+    return "INVALID_ARGUMENT" if isinstance(error, TooLarge) else error.code
 
 
 def refusal(status: int, message: str) -> web.Response:
@@ -85,8 +96,8 @@ class EventStream:
             }
         )
 
-    async def send(self, event: Json) -> None:
-        await self._write(to_json(event))
+    async def send(self, event: Json | bytes) -> None:
+        await self._write(event if isinstance(event, bytes) else to_json(event))
 
     async def finish(self) -> None:
         await self._write(b"[DONE]")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
+from functools import partial
 
 import numpy as np
 
@@ -9,12 +10,12 @@ from quant.options import ClassScores
 from quant.tokenizer import Tokenizer
 from serve.engines.messages import Array, Logprob, TextCard, VisionCard
 from serve.errors import InvalidArgument
-from serve.frontend.call import Call, Origin
+from serve.frontend.call import PREDICTION_BYTES, Call, Origin, check_row_count
 from serve.frontend.rpc.router import Send, Servicer
 from serve.frontend.sampling import SamplingParameters
 from serve.frontend.service import Service
-from serve.frontend.text import MAX_MESSAGES, Chat, Generation, Prompt, tokenize
-from serve.frontend.validation import InvalidField, json_object
+from serve.frontend.text import MAX_MESSAGES, Chat, Delta, Generation, Prompt, tokenize
+from serve.frontend.validation import InvalidField, check_count
 from serve.stubs import warmserve_pb2 as pb
 
 DEFAULT_TOP_K = 5
@@ -32,10 +33,14 @@ class Inference(Servicer):
             assert isinstance(card, VisionCard)
             if not card.labels:
                 raise InvalidField("model", f"{call.model.name} has no classifier. Use Embed")
+            top_k = min(request.top_k or DEFAULT_TOP_K, len(card.labels))
+            check_row_count("images", len(request.images))
+            size = len(request.images) * top_k * PREDICTION_BYTES
+            call.reserve(size=size, what="its predictions")
             rows = await call.run_images("images", request.images)
-            top_k = request.top_k or DEFAULT_TOP_K
-            results = [_classification(logits, card, top_k) for logits, _ in rows]
-            return pb.ClassifyResponse(results=results, info=_info(call))
+            results = (_classification(logits, card, top_k) for logits, _ in rows)
+            reply = partial(pb.ClassifyResponse, results=results, info=_info(call))
+            return await call.offload(reply, size)
 
     async def Embed(self, request: pb.EmbedRequest, origin: Origin) -> pb.EmbedResponse:
         with self._service.admit(request.model, VisionCard, origin, request.request_id) as call:
@@ -51,17 +56,14 @@ class Inference(Servicer):
         with self._service.admit(request.model, TextCard, origin, request.request_id) as call:
             given = {field.name: value for field, value in request.sampling.ListFields()}
             parameters = SamplingParameters.parse(given)
-            prompt = await tokenize(call, *_prompt(request))
+            prompt = await tokenize(call, *await _prompt(call, request))
             generation = Generation(call, prompt, parameters)
             tokenizer = await call.tokenizer()
             async with aclosing(generation.deltas()) as deltas:
                 async for delta in deltas:
-                    reply = pb.GenerateResponse(text=delta.text, tokens=delta.tokens)
-                    if delta.logprobs:
-                        reply.logprobs.extend(_logprobs(delta.tokens, delta.logprobs, tokenizer))
-                    if delta.prompt_logprobs:
-                        scored = _logprobs(prompt[1:], delta.prompt_logprobs, tokenizer)
-                        reply.prompt_logprobs.extend(scored)
+                    reply = await call.offload(
+                        partial(_reply, delta, prompt, tokenizer), delta.size
+                    )
                     if delta.finish_reason:
                         reply.finish_reason = delta.finish_reason
                         reply.usage.prompt_tokens = len(prompt)
@@ -100,7 +102,7 @@ def _classification(logits: Array, card: VisionCard, top_k: int) -> pb.Classific
     )
 
 
-def _prompt(request: pb.GenerateRequest) -> tuple[str, Prompt]:
+async def _prompt(call: Call, request: pb.GenerateRequest) -> tuple[str, Prompt]:
     """The field that holds the prompt, and the prompt."""
     given = [name for name in ("prompt", "messages", "prompt_tokens") if getattr(request, name)]
     if not given:
@@ -111,14 +113,22 @@ def _prompt(request: pb.GenerateRequest) -> tuple[str, Prompt]:
         if request.template_arguments:
             raise InvalidField("template_arguments", "needs messages")
         return given[0], request.prompt or request.prompt_tokens
-    if (count := len(request.messages)) > MAX_MESSAGES:
-        raise InvalidField("messages", f"has {count} items, and the limit is {MAX_MESSAGES}")
+    check_count("messages", len(request.messages), "items", MAX_MESSAGES)
     messages = [{"role": message.role, "content": message.content} for message in request.messages]
     for n, message in enumerate(messages):
         if not message["role"]:
             raise InvalidField(f"messages[{n}].role", "is empty")
-    arguments = json_object("template_arguments", request.template_arguments or "{}")
+    arguments = await call.read_json("template_arguments", request.template_arguments)
     return "messages", Chat(messages, arguments)
+
+
+def _reply(delta: Delta, prompt: list[int], tokenizer: Tokenizer) -> pb.GenerateResponse:
+    reply = pb.GenerateResponse(text=delta.text, tokens=delta.tokens)
+    if delta.logprobs:
+        reply.logprobs.extend(_logprobs(delta.tokens, delta.logprobs, tokenizer))
+    if delta.prompt_logprobs:
+        reply.prompt_logprobs.extend(_logprobs(prompt[1:], delta.prompt_logprobs, tokenizer))
+    return reply
 
 
 def _logprobs(

@@ -8,11 +8,11 @@ from typing import ClassVar
 from serve.engines.messages import TextCard
 from serve.errors import NotFound, ServeError
 from serve.frontend.access import Level
-from serve.frontend.call import Origin
+from serve.frontend.call import MAX_ROWS, Origin
 from serve.frontend.catalog import ServedModel
-from serve.frontend.rpc.oip_infer import VERSION, infer
+from serve.frontend.rpc.oip_infer import infer
 from serve.frontend.rpc.router import Send, Servicer
-from serve.frontend.rpc.tensors import Port, signature
+from serve.frontend.rpc.tensors import VERSION, Port, signature
 from serve.frontend.service import Service
 from serve.frontend.validation import InvalidField, brief, json_object
 from serve.stubs import open_inference_pb2 as pb
@@ -75,15 +75,21 @@ class OpenInference(Servicer):
     ) -> pb.ModelConfigResponse:
         model = self._find(request.name, request.version)
         ports = signature(model.card)
-        # max_batch_size stays 0, so `dims` are whole shapes: a request may exceed one batch.
         config = pb.ModelConfig(name=model.name, platform=_PLATFORM, backend=_PLATFORM)
-        config.model_transaction_policy.decoupled = isinstance(model.card, TextCard)
+        is_text = isinstance(model.card, TextCard)
+        config.model_transaction_policy.decoupled = is_text
+        # These are the rows that one request may have, and `dims` then leave that dimension out.
+        config.max_batch_size = 0 if is_text else MAX_ROWS
+        first = 0 if is_text else 1
         for port in ports.inputs:
             config.input.add(
-                name=port.name, data_type=_data_type(port), dims=port.shape, optional=port.optional
+                name=port.name,
+                data_type=_data_type(port),
+                dims=port.shape[first:],
+                optional=port.optional,
             )
         for port in ports.outputs:
-            config.output.add(name=port.name, data_type=_data_type(port), dims=port.shape)
+            config.output.add(name=port.name, data_type=_data_type(port), dims=port.shape[first:])
         return pb.ModelConfigResponse(config=config)
 
     async def ModelInfer(

@@ -1,66 +1,97 @@
 """One inference request of the Open Inference Protocol, for each kind of model."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
-from functools import partial
+import logging
+import math
+from collections.abc import Collection
+from functools import lru_cache, partial
 
 import numpy as np
 
+from quant.images import is_image
 from serve.engines.messages import Row, TextCard, VisionCard
 from serve.errors import InvalidArgument
-from serve.frontend.call import Call
-from serve.frontend.rpc import tensors
-from serve.frontend.sampling import SamplingFields, SamplingParameters
-from serve.frontend.text import Delta, Generation, tokenize
-from serve.frontend.validation import InvalidField, json_object
+from serve.frontend.call import PREDICTION_BYTES, Call
+from serve.frontend.rpc import oip_text, tensors
+from serve.frontend.validation import InvalidField, brief
 from serve.stubs import open_inference_pb2 as pb
 
-# A new version replaces the old under the same name, so clients always see this one.
-VERSION = "1"
-# A request this small is read sooner than it is handed to a thread.
-_INLINE_BYTES = 16 << 10
+# Triton's clients send this one by themselves, and a last reply is always marked here.
+_HARMLESS = {"triton_enable_empty_final_response"}
+_MAX_WARNINGS = 100
 
-SendPart = Callable[[pb.ModelInferResponse], Awaitable[None]]
+log = logging.getLogger(__name__)
 
 
 async def infer(
-    call: Call, request: pb.ModelInferRequest, send_part: SendPart | None = None
+    call: Call, request: pb.ModelInferRequest, send_part: oip_text.SendPart | None = None
 ) -> pb.ModelInferResponse:
     """The last reply. A text that asks to be streamed sends its earlier ones to `send_part`."""
     card = call.model.card
     ports = tensors.signature(card)
     inputs = tensors.Inputs(request, ports.inputs)
     wanted = tensors.wanted_outputs(request, ports.outputs)
+    ignored = _unknown(request, oip_text.PARAMETERS if isinstance(card, TextCard) else ())
     if isinstance(card, TextCard):
-        reply = await _text(call, request, inputs, wanted, send_part)
-    elif isinstance(card, VisionCard):
-        rows = await _vision(call, inputs)
-        reply = _batch_reply(call, rows, ["logits", "embedding"], wanted, card.labels)
+        reply = await oip_text.generate(call, request, inputs, list(wanted), send_part)
     else:
-        names = [port.name for port in ports.inputs]
-        rows = await _run_tensors(call, inputs, names)
-        reply = _batch_reply(call, rows, [port.name for port in ports.outputs], wanted, ())
+        size = inputs.rows * sum(_row_bytes(port, wanted.get(port.name)) for port in ports.outputs)
+        call.reserve(size=size, what="its outputs")
+        if isinstance(card, VisionCard):
+            rows = await _vision(call, inputs, ignored)
+            names, labels = ["logits", "embedding"], card.labels
+        else:
+            rows = await _run_tensors(call, inputs, [port.name for port in ports.inputs])
+            names, labels = [port.name for port in ports.outputs], ()
+        write = partial(_batch_reply, call, rows, names, wanted, labels)
+        reply = await call.offload(write, size, only_copies=not any(wanted.values()))
+    if ignored:
+        warning = f"Not supported, and ignored: {', '.join(ignored)}"
+        reply.parameters["warning"].string_param = warning
+        _warn_once(call.model.name, warning)
     reply.parameters["queue_seconds"].double_param = call.timing.queue
     reply.parameters["compute_seconds"].double_param = call.timing.compute
     reply.parameters["batch_size"].int64_param = call.timing.batch_size
     return reply
 
 
-def _reply(call: Call) -> pb.ModelInferResponse:
-    return pb.ModelInferResponse(model_name=call.model.name, model_version=VERSION, id=call.id)
+def _unknown(request: pb.ModelInferRequest, known: Collection[str]) -> list[str]:
+    """Triton passes any parameter on to a model, so clients expect none to be refused."""
+    names = sorted(set(request.parameters).difference(known, _HARMLESS))
+    more = [f"{len(names) - 8} more"] if len(names) > 8 else []
+    return [f"parameter {brief(name)}" for name in names[:8]] + more
 
 
-async def _vision(call: Call, inputs: tensors.Inputs) -> list[Row]:
-    if ("image" in inputs) == ("pixel_values" in inputs):
-        raise InvalidArgument("Give exactly one of the inputs image and pixel_values")
+@lru_cache(_MAX_WARNINGS)
+def _warn_once(model: str, warning: str) -> None:
+    if _warn_once.cache_info().currsize < _MAX_WARNINGS:  # Or a client could fill the log.
+        log.warning("Open Inference Protocol: %s", warning, extra={"model": model})
+
+
+def _row_bytes(port: tensors.Port, classes: int | None) -> int:
+    """An output's row, its copy in the reply, and any classes that are made of it."""
+    values = math.prod(port.shape[1:])
+    return 2 * values * port.itemsize + min(classes or 0, values) * PREDICTION_BYTES
+
+
+async def _vision(call: Call, inputs: tensors.Inputs, ignored: list[str]) -> list[Row]:
+    files = []
     if "image" in inputs:
-        return await call.run_images("image", inputs.strings("image"))
+        files = await call.offload(partial(inputs.strings, "image"), call.size, only_copies=True)
+    if files and "pixel_values" in inputs and not any(map(is_image, files)):
+        # perf_analyzer fills every input, and this one with letters.
+        ignored.append("input 'image', which holds no picture")
+        files = []
+    if bool(files) == ("pixel_values" in inputs):
+        raise InvalidArgument("Give exactly one of the inputs image and pixel_values")
+    if files:
+        return await call.run_images("image", files)
     return await _run_tensors(call, inputs, ["pixel_values"])
 
 
 async def _run_tensors(call: Call, inputs: tensors.Inputs, names: list[str]) -> list[Row]:
-    read = partial(_rows, inputs, names)
-    return await call.run(read() if call.size <= _INLINE_BYTES else await call.decode(read))
+    with call.decoding():
+        rows = await call.offload(partial(_rows, inputs, names), call.size)
+    return await call.run(rows)
 
 
 def _rows(inputs: tensors.Inputs, names: list[str]) -> list[Row]:
@@ -76,7 +107,7 @@ def _rows(inputs: tensors.Inputs, names: list[str]) -> list[Row]:
 def _batch_reply(
     call: Call, rows: list[Row], names: list[str], wanted: dict[str, int], labels: tuple[str, ...]
 ) -> pb.ModelInferResponse:
-    reply = _reply(call)
+    reply = tensors.new_reply(call)
     for name, classes in wanted.items():
         column = names.index(name)
         values = np.stack([row[column] for row in rows])
@@ -85,63 +116,3 @@ def _batch_reply(
         else:
             tensors.add_array(reply, name, values)
     return reply
-
-
-async def _text(
-    call: Call,
-    request: pb.ModelInferRequest,
-    inputs: tensors.Inputs,
-    wanted: dict[str, int],
-    send_part: SendPart | None,
-) -> pb.ModelInferResponse:
-    try:
-        prompt = inputs.strings("text_input")[0].decode()
-    except UnicodeDecodeError as error:
-        raise InvalidField("text_input", f"is not UTF-8 at byte {error.start}") from None
-    if not _flag(inputs, "stream", default=False):
-        send_part = None
-    exclude_prompt = _flag(inputs, "exclude_input_in_output", default=send_part is not None)
-    opening = "" if exclude_prompt else prompt
-    parameters = _sampling(request, inputs)
-    generation = Generation(call, await tokenize(call, "text_input", prompt), parameters)
-
-    def reply_with(delta: Delta) -> pb.ModelInferResponse:
-        nonlocal opening
-        reply = _reply(call)
-        texts = {"text_output": opening + delta.text, "finish_reason": delta.finish_reason or ""}
-        opening = ""
-        for name in wanted:
-            tensors.add_strings(reply, name, (1,), (texts[name],))
-        reply.parameters["token_count"].int64_param = len(delta.tokens)
-        return reply
-
-    if send_part is None:
-        delta = await generation.whole()
-    else:
-        async with aclosing(generation.deltas()) as deltas:
-            async for delta in deltas:
-                if not delta.finish_reason:
-                    await send_part(reply_with(delta))
-    last = reply_with(delta)
-    last.parameters["prompt_tokens"].int64_param = len(generation.prompt)
-    last.parameters["generated_tokens"].int64_param = generation.generated_tokens
-    return last
-
-
-def _flag(inputs: tensors.Inputs, name: str, default: bool) -> bool:
-    return bool(inputs.array(name)[0]) if name in inputs else default
-
-
-def _sampling(request: pb.ModelInferRequest, inputs: tensors.Inputs) -> SamplingParameters:
-    """From the `sampling_parameters` input, over any that are among the request's parameters."""
-    given = {
-        name: getattr(parameter, kind)
-        for name, parameter in request.parameters.items()
-        if name in SamplingFields.model_fields
-        and (kind := parameter.WhichOneof("parameter_choice"))
-    }
-    if "sampling_parameters" in inputs:
-        given |= json_object(
-            "sampling_parameters", inputs.strings("sampling_parameters")[0] or "{}"
-        )
-    return SamplingParameters.model_construct(**dict(SamplingFields.parse(given)))

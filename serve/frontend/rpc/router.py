@@ -10,17 +10,19 @@ A servicer's methods take and give messages, and raise ServeError:
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.message import Message
 
 from serve.errors import InvalidArgument, ServeError
 from serve.frontend.access import Keys, Level
 from serve.frontend.call import Origin
-from serve.frontend.service import Service, for_client
+from serve.frontend.rpc import wire
+from serve.frontend.service import DEADLINE_SLACK, Service, for_client
 from serve.metrics.requests import Protocol
 
 Send = Callable[[Message], Awaitable[None]]
@@ -28,6 +30,9 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 # A status travels percent-encoded in headers, and clients drop those above 8 KiB.
 _MAX_DETAILS_BYTES = 2000
+# A message within both of these is parsed in about a millisecond, on the event loop.
+_INLINE_BYTES = 1 << 20
+_INLINE_FIELDS = 500
 
 
 class Servicer:
@@ -46,7 +51,7 @@ class Router(grpc.GenericRpcHandler):
 
     def __init__(self, service: Service, keys: Keys) -> None:
         self.servicers: list[Servicer] = []
-        self._metrics = service.metrics
+        self._service = service
         self._keys = keys
         self._methods: dict[str, tuple[Servicer, MethodDescriptor]] = {}
 
@@ -68,17 +73,23 @@ class Router(grpc.GenericRpcHandler):
         try:
             is_admin = self._keys.check(level, headers.get("authorization", ""))
         except ServeError as error:
-            self._metrics.count("", servicer.protocol, error.code)
+            self._service.metrics.count("", servicer.protocol, error.code)
             return _refusal(error)
-        return _Rpc(servicer, method, headers, is_admin).handler()
+        return _Rpc(self._service, servicer, method, headers, is_admin).handler()
 
 
 class _Rpc:
     """One call. It parses for itself, since gRPC would answer a malformed message as INTERNAL."""
 
     def __init__(
-        self, servicer: Servicer, method: MethodDescriptor, headers: dict[str, str], is_admin: bool
+        self,
+        service: Service,
+        servicer: Servicer,
+        method: MethodDescriptor,
+        headers: dict[str, str],
+        is_admin: bool,
     ) -> None:
+        self._service = service
         self._protocol = servicer.protocol
         self._behaviour = getattr(servicer, method.name)
         self._method = method
@@ -86,41 +97,72 @@ class _Rpc:
         self._is_admin = is_admin
 
     def handler(self) -> Any:
+        """Each reads for itself, or gRPC would keep a message's bytes, and hide its refusals."""
         if self._method.client_streaming:
             return grpc.stream_stream_rpc_method_handler(self._both_streams)
         if self._method.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(self._reply_stream)
-        return grpc.unary_unary_rpc_method_handler(self._unary)
+            return grpc.stream_stream_rpc_method_handler(self._reply_stream)
+        return grpc.stream_unary_rpc_method_handler(self._unary)
 
-    async def _unary(self, data: bytes, context: Context) -> bytes:
+    async def _unary(self, unread: object, context: Context) -> bytes:
         try:
-            reply = await self._behaviour(*self._parse(data, context))
+            reply = await self._behaviour(*await self._only_request(context))
         except Exception as error:
             await _abort(context, error)
         return reply.SerializeToString()
 
-    async def _reply_stream(self, data: bytes, context: Context) -> None:
+    async def _reply_stream(self, unread: object, context: Context) -> None:
         try:
-            await self._behaviour(*self._parse(data, context), _sender(context))
+            await self._behaviour(*await self._only_request(context), _sender(context))
         except Exception as error:
             await _abort(context, error)
 
-    async def _both_streams(self, stream: AsyncIterator[bytes], context: Context) -> None:
+    async def _both_streams(self, unread: object, context: Context) -> None:
         try:
-            requests = (self._parse(data, context) async for data in stream)
-            await self._behaviour(requests, _sender(context))
+            await self._behaviour(self._requests(context), _sender(context))
         except Exception as error:
             await _abort(context, error)
 
-    def _parse(self, data: bytes, context: Context) -> tuple[Message, Origin]:
-        expected = self._method.input_type
+    async def _requests(self, context: Context) -> AsyncIterator[tuple[Message, Origin]]:
+        while received := await self._receive(context):
+            yield received
+
+    async def _only_request(self, context: Context) -> tuple[Message, Origin]:
+        if received := await self._receive(context):
+            return received
+        # gRPC has refused a message over max_message, or the client has left before sending all
+        # of it. A server is not told which.
+        is_late = (left := context.time_remaining()) is not None and left < DEADLINE_SLACK
+        self._count("DEADLINE_EXCEEDED" if is_late else "RESOURCE_EXHAUSTED")
+        with suppress(grpc.aio.InternalError):
+            await context.send_initial_metadata(())
+            raise InvalidArgument("The call has no message")
+        raise asyncio.CancelledError
+
+    async def _receive(self, context: Context) -> tuple[Message, Origin] | None:
+        data = await context.read()
+        if not isinstance(data, bytes):
+            return None
         try:
-            request = GetMessageClass(expected).FromString(data)
-        except DecodeError:
-            raise InvalidArgument(f"The message is not a valid {expected.full_name}") from None
+            request, size = await self._parse(data)
+        except ServeError as error:
+            self._count(error.code)
+            raise
         left = context.time_remaining()
         deadline = None if left is None else time.monotonic() + left
-        return request, Origin(self._protocol, self._headers, len(data), self._is_admin, deadline)
+        return request, Origin(self._protocol, self._headers, size, self._is_admin, deadline)
+
+    async def _parse(self, data: bytes) -> tuple[Message, int]:
+        expected, intake = self._method.input_type, self._service.intake
+        if len(data) <= _INLINE_BYTES:
+            with suppress(wire.TooManyFields):
+                return wire.parse(data, expected, _INLINE_FIELDS)
+        with intake.upload() as count:
+            count(len(data))
+            return await intake.parse(partial(wire.parse, data, expected))
+
+    def _count(self, code: str) -> None:
+        self._service.metrics.count("", self._protocol, code)
 
 
 def _sender(context: Context) -> Send:

@@ -9,9 +9,12 @@ import numpy as np
 
 from serve.engines.messages import Array, Card, TensorSpec, TextCard, VisionCard
 from serve.errors import InvalidArgument
-from serve.frontend.call import check_row_count
+from serve.frontend.call import Call, check_row_count
 from serve.frontend.validation import InvalidField, brief
 from serve.stubs import open_inference_pb2 as pb
+
+# A new version replaces the old under the same name, so clients always see this one.
+VERSION = "1"
 
 # Each datatype's numpy name, and its field of InferTensorContents.
 _NUMERIC = {
@@ -30,6 +33,8 @@ _NUMERIC = {
 }
 _DATATYPES = {dtype: datatype for datatype, (dtype, _) in _NUMERIC.items()}
 _LENGTH = struct.Struct("<I")
+# Typed contents are read this many at a time, since each read holds the GIL.
+_SLICE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class Port:
     shape: tuple[int, ...]
     optional: bool = False
 
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(_NUMERIC[self.datatype][0]).itemsize
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -48,14 +57,23 @@ class Signature:
     outputs: tuple[Port, ...]
 
 
+_TEXT_OUTPUTS = (
+    Port("text_output", "BYTES", (-1,)),
+    Port("finish_reason", "BYTES", (-1,)),
+    Port("cumulative_logprob", "FP32", (-1,)),
+    Port("logprobs", "BYTES", (-1,)),
+    Port("num_input_tokens", "UINT32", (1,)),
+    Port("num_output_tokens", "UINT32", (-1,)),
+)
 _TEXT = Signature(
     (
         Port("text_input", "BYTES", (1,)),
         Port("stream", "BOOL", (1,), optional=True),
         Port("exclude_input_in_output", "BOOL", (1,), optional=True),
         Port("sampling_parameters", "BYTES", (1,), optional=True),
+        *(Port(f"return_{port.name}", "BOOL", (1,), optional=True) for port in _TEXT_OUTPUTS[1:]),
     ),
-    (Port("text_output", "BYTES", (1,)), Port("finish_reason", "BYTES", (1,))),
+    _TEXT_OUTPUTS,
 )
 
 
@@ -112,6 +130,10 @@ class Inputs:
     def __contains__(self, name: str) -> bool:
         return name in self._positions
 
+    @property
+    def rows(self) -> int:
+        return max((tensor.shape[0] for tensor in self._request.inputs), default=0)
+
     def strings(self, name: str) -> list[bytes]:
         tensor, raw = self._data(name)
         count = tensor.shape[0]
@@ -139,8 +161,10 @@ class Inputs:
         else:
             contents = getattr(tensor.contents, field)
             _check_count(name, len(contents), count)
+            values = np.empty(count, dtype)
             try:
-                values = np.fromiter(contents, dtype, count)
+                for at in range(0, count, _SLICE):
+                    values[at : at + _SLICE] = contents[at : at + _SLICE]
             except OverflowError as error:
                 raise InvalidField(name, str(error)) from None
         values = values.reshape(shape)
@@ -214,6 +238,10 @@ def wanted_outputs(request: pb.ModelInferRequest, ports: Sequence[Port]) -> dict
 
 def _names(ports: Iterable[Port]) -> str:
     return ", ".join(port.name for port in ports)
+
+
+def new_reply(call: Call) -> pb.ModelInferResponse:
+    return pb.ModelInferResponse(model_name=call.model.name, model_version=VERSION, id=call.id)
 
 
 def add_array(reply: pb.ModelInferResponse, name: str, values: Array) -> None:

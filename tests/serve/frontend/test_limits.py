@@ -37,11 +37,12 @@ def paused(guarded):
         replica.resume()
 
 
-def wait_until_admitted(guarded, count):
-    def reached():
-        return guarded.metrics().total("admitted_requests", model="llama") == count
+def admitted(guarded):
+    return guarded.metrics().total("admitted_requests", model="llama")
 
-    wait_for(reached, f"{count} admitted requests")
+
+def wait_until_admitted(guarded, count):
+    wait_for(lambda: admitted(guarded) == count, f"{count} admitted requests")
 
 
 def ended(guarded, code):
@@ -52,7 +53,7 @@ def test_a_full_queue_refuses_at_once_and_starves_no_other_model(guarded):
     assert guarded.metrics().total("admitted_requests_limit", model="llama") == 3
     with guarded.client() as client, guarded.triton() as oip, ThreadPoolExecutor(3) as pool:
         with paused(guarded):
-            admitted = [pool.submit(client.generate, "Hello", max_tokens=1) for _ in range(3)]
+            queued = [pool.submit(client.generate, "Hello", max_tokens=1) for _ in range(3)]
             wait_until_admitted(guarded, 3)
             # Admission comes first, so not even this request's mistake is noticed.
             with pytest.raises(ResourceExhausted, match="the limit is 3"):
@@ -60,14 +61,22 @@ def test_a_full_queue_refuses_at_once_and_starves_no_other_model(guarded):
             assert guarded.http("/v1/completions", {"prompt": "Hello"})[0] == 429
             inputs = [tensor("input_0", np.ones((1, 4), "f4")), tensor("input_1", np.int16([4]))]
             assert oip.infer("pair", inputs, headers=WITH_KEY).as_numpy("output_1") == [8]
-        assert all(pending.result().tokens for pending in admitted)
+        assert all(pending.result().tokens for pending in queued)
     wait_until_admitted(guarded, 0)
     assert guarded.metrics().total("admitted_bytes") == 0
 
 
-def test_more_choices_than_the_queue_holds_run_when_it_is_empty(guarded):
-    status, reply = guarded.http("/v1/completions", {"prompt": "Hello", "n": 5, "max_tokens": 1})
-    assert (status, len(json.loads(reply)["choices"])) == (200, 5)
+def test_more_choices_than_the_queue_holds_take_turns_beside_other_requests(guarded):
+    body = {"prompt": ["Hello"] * 320, "max_tokens": 1}
+    with guarded.client() as client, ThreadPoolExecutor(2) as pool:
+        with paused(guarded):
+            other = pool.submit(client.generate, "Hello", max_tokens=1)
+            wait_until_admitted(guarded, 1)
+            many = pool.submit(guarded.http, "/v1/completions", body)
+            wait_for(lambda: many.done() or admitted(guarded) == 3, "it to take its places")
+        status, reply = many.result()
+        assert other.result().tokens
+    assert (status, len(json.loads(reply)["choices"])) == (200, 320)
 
 
 def test_a_limit_that_falls_takes_nothing_from_an_admitted_request():
@@ -114,8 +123,35 @@ def test_bytes_are_bounded(guarded):
             client.generate("x" * 1_100_000)
         with pytest.raises(ResourceExhausted, match="max_queue_bytes"):
             client.generate("x", max_tokens=200, logprobs=20)
-    assert guarded.http("/v1/completions", {"prompt": "x" * 600_000})[0] == 429
     assert guarded.http("/v1/completions", {"prompt": "x" * 1_100_000})[0] == 413
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": "x" * 600_000},
+        {"prompt": "x", "n": 49, "logprobs": 20},
+        {"prompt": "x", "user": [[]] * 5000},
+    ],
+    ids=["prompt", "logprobs", "user"],
+)
+def test_what_can_never_fit_is_not_told_to_retry(guarded, body):
+    status, reply = guarded.http("/v1/completions", body)
+    assert status == 400
+    assert b"the limit is 524288 (max_queue_bytes)" in reply
+
+
+def test_an_oversized_message_is_counted(guarded):
+    def refused():
+        labels = {"model": "", "protocol": "grpc", "code": "RESOURCE_EXHAUSTED"}
+        return guarded.metrics().total("requests_total", **labels)
+
+    before = refused()
+    with guarded.client() as client:
+        for call in client.generate, lambda text: client.classify(text.encode()):
+            with pytest.raises(ResourceExhausted, match="1048576"):
+                call("x" * 1_100_000)
+    wait_for(lambda: refused() == before + 2, "both to be counted", timeout=30)
 
 
 def test_a_deadline_frees_its_place(guarded):

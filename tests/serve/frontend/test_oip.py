@@ -76,6 +76,76 @@ def test_metadata(oip, pixels):
     assert config["input"][0] == {"name": "text_input", "data_type": "TYPE_STRING", "dims": ["1"]}
 
 
+def test_perf_analyzers_generated_data_is_served(oip):
+    """It takes the metadata's shapes without their batch dimension, and fills every input."""
+    config, metadata = oip.get_model_config("vit").config, oip.get_model_metadata("vit")
+    assert config.max_batch_size == 1024
+    image, pixels = shapes = [port.shape[1:] for port in metadata.inputs]
+    assert [port.dims for port in config.input] == shapes
+    inputs = [
+        tensor("image", np.full((2, *image), "xQ7" * 40).tolist()),
+        tensor("pixel_values", np.zeros((2, *pixels), np.float32)),
+    ]
+    result = oip.infer("vit", inputs)
+    assert result.as_numpy("logits").shape == (2, *config.output[0].dims)
+    assert "'image'" in result.get_response().parameters["warning"].string_param
+
+
+def test_an_unknown_parameter_is_named_in_the_reply_and_once_in_the_log(oip, server):
+    def warning(model, inputs, **parameters):
+        reply = oip.infer(model, inputs, parameters=parameters).get_response()
+        return reply.parameters["warning"].string_param
+
+    prompt = text_inputs("Hi", max_tokens=1)
+    assert warning("llama", prompt, min_p=0.5) == ""
+    for _ in range(2):
+        assert warning("llama", prompt, top_k=3, beams=4).endswith("ignored: parameter 'beams'")
+    assert server.log().count("'beams'") == 1
+    assert "'top_k'" in warning("vit", [tensor("image", [picture()])], top_k=3)
+
+
+def test_vllms_parameters_are_honoured(oip, client):
+    def ask(**parameters):
+        inputs = [*text_inputs("Hi", exclude=True), tensor("return_num_output_tokens", [True])]
+        result = oip.infer("llama", inputs, parameters=SAMPLED | parameters)
+        texts = [each.decode() for each in result.as_numpy("text_output")]
+        return texts, result.as_numpy("num_output_tokens").tolist()
+
+    first, second = (client.generate("Hi", **SAMPLED | {"seed": seed}) for seed in (7, 8))
+    assert ask(n="2") == ([first.text, second.text], [32, 32])
+    assert ask(min_p=1.0)[0] == [client.generate("Hi", **SAMPLED | {"temperature": 0}).text]
+
+    token = first.tokens[5]
+    assert ask(stop_token_ids=token)[1] == [list(first.tokens).index(token) + 1]
+    assert ask(stop_token_ids=token, min_tokens=20)[1] > [20]
+
+    stop = first.text[8:11]
+    before = first.text[: first.text.index(stop)]
+    assert ask(stop=stop)[0] == [before]
+    assert ask(stop=stop, include_stop_str_in_output=True)[0] == [before + stop]
+
+    wild = {"temperature": 100.0, "n": 4, "max_tokens": 200}
+    assert "<|start|>" in "".join(ask(skip_special_tokens=False, **wild)[0])
+    assert "<|start|>" not in "".join(ask(**wild)[0])
+
+
+def test_vllms_further_outputs_come_when_asked_for(oip, client):
+    wanted = client.generate("Hi", max_tokens=3, logprobs=2, ignore_eos=True)
+    inputs = text_inputs("Hi", max_tokens=3, logprobs=2, ignore_eos=True)
+    plain = oip.infer("llama", inputs).get_response()
+    assert [output.name for output in plain.outputs] == ["text_output", "finish_reason"]
+
+    names = "logprobs", "cumulative_logprob", "num_input_tokens"
+    result = oip.infer("llama", inputs + [tensor(f"return_{name}", [True]) for name in names])
+    assert result.as_numpy("num_input_tokens") == [wanted.usage.prompt_tokens]
+    total = sum(entry.logprob for entry in wanted.logprobs)
+    assert result.as_numpy("cumulative_logprob")[0] == pytest.approx(total)
+    for ours, entry in zip(json.loads(text(result, "logprobs")), wanted.logprobs, strict=True):
+        assert {int(token): each["rank"] for token, each in ours.items()} == {
+            other.token: rank for rank, other in enumerate(entry.top, 1)
+        }
+
+
 def test_files_pixels_and_the_typed_api_agree(oip, client, pixels):
     files = [picture(n) for n in range(3)]
     from_files = oip.infer("vit", [tensor("image", files)], request_id="mine")
@@ -127,7 +197,7 @@ def test_bad_tensors_are_named(oip, pixels):
         ("llama", [tensor("text_input", [b"\xff"])], "not UTF-8"),
         ("llama", text_inputs(""), "text_input: is empty"),
         ("llama", text_inputs("Hi", max_token=1), "Did you mean max_tokens"),
-        ("llama", text_inputs("Hi", logprobs=1), "logprobs: is not supported"),
+        ("llama", text_inputs("Hi", prompt_logprobs=1), "prompt_logprobs: is not supported"),
     ]:
         with pytest.raises(InferenceServerException, match=f"INVALID_ARGUMENT.*{message}"):
             oip.infer(model, inputs)

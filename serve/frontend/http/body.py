@@ -1,0 +1,67 @@
+"""A request's JSON body: counted as it arrives, then inflated and parsed off the event loop."""
+
+import zlib
+from functools import partial
+
+from aiohttp import web
+
+from serve.errors import InvalidArgument
+from serve.frontend.http.connections import Connection
+from serve.frontend.http.responses import Json
+from serve.frontend.intake import Intake
+from serve.frontend.validation import weighed_json
+
+# A body this small is parsed sooner than it is handed to a thread.
+_INLINE_BYTES = 64 << 10
+_ENCODINGS = ("identity", "gzip", "deflate")
+
+
+async def read_json(request: web.Request, intake: Intake) -> tuple[Json, int]:
+    """The body, and the bytes that it takes in memory."""
+    limit = request.client_max_size
+    if (request.content_length or 0) > limit:
+        raise _too_large(limit)
+    encoding = request.headers.get("Content-Encoding", "").lower() or "identity"
+    if encoding not in _ENCODINGS:
+        raise InvalidArgument(f"Content-Encoding must be one of {', '.join(_ENCODINGS)}")
+    connection, body = Connection.of(request), bytearray()
+    with intake.upload() as count:
+        while not request.content.at_eof():
+            with connection.waiting():
+                piece = await request.content.readany()
+            if len(body) + len(piece) > limit:
+                raise _too_large(limit)
+            count(len(piece))
+            body += piece
+        connection.check_room()
+        parse = partial(_parse, body, encoding, limit)
+        if encoding == "identity" and len(body) <= _INLINE_BYTES:
+            return parse()
+        return await intake.parse(parse)
+
+
+def _parse(body: bytearray, encoding: str, limit: int) -> tuple[Json, int]:
+    text = bytes(body) if encoding == "identity" else _inflate(body, encoding, limit)
+    return weighed_json("body", text)
+
+
+def _inflate(body: bytearray, encoding: str, limit: int) -> bytes:
+    window = zlib.MAX_WBITS
+    if encoding == "gzip":
+        window += 16
+    elif body and body[0] & 0xF != zlib.DEFLATED:  # Some clients leave zlib's header out.
+        window = -window
+    stream = zlib.decompressobj(window)
+    try:
+        text = stream.decompress(body, limit + 1)
+    except zlib.error as error:
+        raise InvalidArgument(f"The body is not valid {encoding}: {error}") from None
+    if len(text) > limit:
+        raise _too_large(limit)
+    if not stream.eof or stream.unused_data:
+        raise InvalidArgument(f"The body is not one whole {encoding} stream")
+    return text
+
+
+def _too_large(limit: int) -> web.HTTPRequestEntityTooLarge:
+    return web.HTTPRequestEntityTooLarge(limit, actual_size=limit + 1)

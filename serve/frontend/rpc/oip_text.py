@@ -1,0 +1,176 @@
+"""Text over the Open Inference Protocol, as Triton's vLLM back end serves it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+from pydantic_core import to_json
+
+from quant.tokenizer import Tokenizer
+from serve.engines.messages import Logprob
+from serve.frontend.call import Call
+from serve.frontend.rpc import tensors
+from serve.frontend.sampling import SamplingParameters
+from serve.frontend.text import Delta, Generation, tokenize
+from serve.frontend.validation import MAX_TEXT_BYTES, InvalidField, check_count
+from serve.stubs import open_inference_pb2 as pb
+
+SendPart = Callable[[pb.ModelInferResponse], Awaitable[None]]
+
+# Each is sent only if it is asked for: by name, or with the input `return_NAME`.
+_EXTRA_OUTPUTS = ("cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
+_LOWEST_LOGPROB = -9999.0
+
+
+class _Parameters(SamplingParameters):
+    n: int = Field(1, ge=1, le=1024)
+
+
+# The request parameters that have an effect. No output would carry a prompt's log-probabilities.
+PARAMETERS = frozenset(_Parameters.model_fields) - {"prompt_logprobs"}
+
+
+async def generate(
+    call: Call,
+    request: pb.ModelInferRequest,
+    inputs: tensors.Inputs,
+    wanted: list[str],
+    send_part: SendPart | None,
+) -> pb.ModelInferResponse:
+    """The last reply. A text that asks to be streamed sends its earlier ones to `send_part`."""
+    prompt = await call.offload(lambda: _prompt(inputs), call.size, only_copies=True)
+    parameters = await _parameters(call, request, inputs)
+    if not _flag(inputs, "stream"):
+        send_part = None
+    if not request.outputs:
+        wanted = [name for name in wanted if name not in _EXTRA_OUTPUTS]
+    for name in "finish_reason", *_EXTRA_OUTPUTS:
+        if name not in wanted and _flag(inputs, f"return_{name}"):
+            wanted.append(name)
+    if not {"cumulative_logprob", "logprobs"}.isdisjoint(wanted):
+        parameters.logprobs = parameters.logprobs or 0
+    exclude_prompt = _flag(inputs, "exclude_input_in_output", default=send_part is not None)
+    opening = "" if exclude_prompt else prompt
+
+    call.reserve(size=4 * (len(prompt) + parameters.n * len(opening)), what="its prompt")
+    tokens = await tokenize(call, "text_input", prompt)
+    generations = [Generation(call, tokens, parameters.of_choice(n)) for n in range(parameters.n)]
+    texts = _Texts(call, generations, await call.tokenizer(), wanted, opening)
+    return await texts.run(send_part)
+
+
+def _flag(inputs: tensors.Inputs, name: str, default: bool = False) -> bool:
+    return bool(inputs.array(name)[0]) if name in inputs else default
+
+
+def _prompt(inputs: tensors.Inputs) -> str:
+    (data,) = inputs.strings("text_input")
+    check_count("text_input", len(data), "bytes", MAX_TEXT_BYTES)
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidField("text_input", f"is not UTF-8 at byte {error.start}") from None
+
+
+async def _parameters(
+    call: Call, request: pb.ModelInferRequest, inputs: tensors.Inputs
+) -> _Parameters:
+    """From the `sampling_parameters` input, over any that are among the request's parameters."""
+    given: dict[str, Any] = {
+        name: getattr(parameter, kind)
+        for name in PARAMETERS.intersection(request.parameters)
+        if (kind := (parameter := request.parameters[name]).WhichOneof("parameter_choice"))
+    }
+    if "sampling_parameters" in inputs:
+        (text,) = inputs.strings("sampling_parameters")
+        given |= await call.read_json("sampling_parameters", text)
+    if isinstance(token := given.get("stop_token_ids"), int):  # A parameter cannot be a list.
+        given["stop_token_ids"] = [token]
+    if given.get("prompt_logprobs") is not None:
+        raise InvalidField("prompt_logprobs", "is not supported")
+    return _Parameters.parse(given)
+
+
+class _Texts:
+    """A request's n texts. Each reply has an element for each, with what is new in it."""
+
+    def __init__(
+        self,
+        call: Call,
+        generations: list[Generation],
+        tokenizer: Tokenizer,
+        wanted: list[str],
+        opening: str,
+    ) -> None:
+        self._call = call
+        self._generations = generations
+        self._tokenizer = tokenizer
+        self._wanted = wanted
+        self._unsent = [Delta(opening, [], [], None, None) for _ in generations]
+        self._cumulative_logprobs = [0.0] * len(generations)
+
+    async def run(self, send_part: SendPart | None) -> pb.ModelInferResponse:
+        places = self._call.take_places(len(self._generations))
+        sending = asyncio.Lock()  # Replies leave in the order in which they were cut.
+
+        async def follow(index: int, generation: Generation) -> None:
+            async with places, aclosing(generation.deltas()) as deltas:
+                async for delta in deltas:
+                    self._unsent[index].extend(delta)
+                    self._cumulative_logprobs[index] += sum(each.value for each in delta.logprobs)
+                    if send_part and not delta.finish_reason:
+                        async with sending:
+                            await send_part(await self._next_reply())
+
+        async with asyncio.TaskGroup() as group:
+            for index, generation in enumerate(self._generations):
+                group.create_task(follow(index, generation))
+        last = await self._next_reply()
+        last.parameters["prompt_tokens"].int64_param = len(self._generations[0].prompt)
+        generated = sum(generation.generated_tokens for generation in self._generations)
+        last.parameters["generated_tokens"].int64_param = generated
+        return last
+
+    async def _next_reply(self) -> pb.ModelInferResponse:
+        deltas, sums = self._unsent, list(self._cumulative_logprobs)
+        self._unsent = [Delta("", [], [], None, delta.finish_reason) for delta in deltas]
+        size = sum(delta.size for delta in deltas)
+        return await self._call.offload(lambda: self._reply(deltas, sums), size)
+
+    def _reply(self, deltas: list[Delta], sums: list[float]) -> pb.ModelInferResponse:
+        reply, shape = tensors.new_reply(self._call), (len(deltas),)
+        counts = [len(delta.tokens) for delta in deltas]
+        for name in self._wanted:
+            if name == "text_output":
+                tensors.add_strings(reply, name, shape, (delta.text for delta in deltas))
+            elif name == "finish_reason":
+                tensors.add_strings(reply, name, shape, (d.finish_reason or "" for d in deltas))
+            elif name == "logprobs":
+                tensors.add_strings(reply, name, shape, map(self._logprobs, deltas))
+            elif name == "cumulative_logprob":
+                tensors.add_array(reply, name, np.array(sums, np.float32))
+            elif name == "num_output_tokens":
+                tensors.add_array(reply, name, np.array(counts, np.uint32))
+            else:
+                prompt = self._generations[0].prompt
+                tensors.add_array(reply, name, np.array([len(prompt)], np.uint32))
+        reply.parameters["token_count"].int64_param = sum(counts)
+        return reply
+
+    def _logprobs(self, delta: Delta) -> str:
+        return to_json(list(map(self._candidates, delta.tokens, delta.logprobs))).decode()
+
+    def _candidates(self, token: int, logprob: Logprob) -> dict[int, dict[str, Any]]:
+        """The token that was taken, then the likeliest. Only those have a rank."""
+        ranks = {other: rank for rank, (other, _) in enumerate(logprob.top, 1)}
+        return {
+            other: {
+                "logprob": max(value, _LOWEST_LOGPROB),
+                "rank": ranks.get(other),
+                "decoded_token": self._tokenizer.token_bytes(other).decode(errors="replace"),
+            }
+            for other, value in ((token, logprob.value), *logprob.top)
+        }
