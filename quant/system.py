@@ -8,6 +8,8 @@ from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
+_DEVICES = Path("/dev")
 
 
 def usable_cpus() -> int:
@@ -25,6 +27,23 @@ def usable_cpus() -> int:
     )
     shares = [math.floor(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
     return max(1, min([cpus, *shares]))
+
+
+def usable_cores() -> int:
+    """As `usable_cpus`, but a core's hyper-threads count once: they share its vector units."""
+    if not hasattr(os, "sched_getaffinity"):
+        return usable_cpus()
+    cores = {
+        _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        for cpu in os.sched_getaffinity(0)
+    }
+    return min(len(cores), usable_cpus())
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether there is one, usable or not, that CUDA_VISIBLE_DEVICES does not hide."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(_DEVICES.glob("nvidia[0-9]*"))
 
 
 def memory_limit() -> int:

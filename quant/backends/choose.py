@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from quant import system
 from quant.backends.base import Backend
 from quant.backends.check import check
 from quant.backends.native.backend import NativeBackend
@@ -49,7 +50,8 @@ def open_backend(name: BackendName, cache_dir: Path) -> Backend:
 def gpu_obstacle() -> str | None:
     """Why the Triton kernels cannot run here, if they cannot."""
     if not torch.cuda.is_available():
-        return f"torch {torch.__version__} sees no GPU"
+        why = "check the driver with nvidia-smi" if torch.version.cuda else "it is not a CUDA build"
+        return f"torch {torch.__version__} sees no GPU ({why})"
     name = torch.cuda.get_device_name()
     if torch.version.hip:
         return f"the {name} runs on ROCm, and the kernels need CUDA"
@@ -70,7 +72,7 @@ def choose(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
         )
     if options.backend != "auto":
         return _named(options, scheme), "named in the settings"
-    if options.device == "cpu" or not torch.cuda.is_available():
+    if options.device == "cpu" or not (torch.cuda.is_available() or system.has_nvidia_gpu()):
         return _fastest_on_cpu(options, scheme)
     if not (obstacle := gpu_obstacle()):
         try:

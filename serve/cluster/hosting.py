@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from quant.events import Emit
 from quant.source import Source
-from quant.system import memory_limit, size_text, usable_cpus
+from quant.system import memory_limit, size_text, usable_cores
 from serve.engines.messages import EngineInfo
 from serve.settings import ModelSettings
 
@@ -32,11 +32,11 @@ _ENVIRONMENT = {
 def host_engine(
     settings: ModelSettings, cache_dir: Path, neighbours: int, emit: Emit
 ) -> "BatchEngine | TextEngine":
-    """Load an engine that shares this machine's CPUs with `neighbours - 1` copies of itself.
+    """Load an engine that shares this machine's cores with `neighbours - 1` other replicas.
 
     Call it before torch is imported: OpenMP reads its settings once.
     """
-    threads = settings.threads or max(1, usable_cpus() // neighbours)
+    threads = settings.threads or max(1, usable_cores() // neighbours)
     if settings.cpus and not settings.threads:
         threads = min(threads, max(1, int(settings.cpus)))
     for name, value in _ENVIRONMENT.items():

@@ -44,3 +44,16 @@ def test_without_a_quota_the_affinity_mask_counts(cgroups):
     cgroups("2:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000})
     assert (system.usable_cpus(), system.throttled_seconds()) == (16, 0)
     assert system.memory_limit() > 1 << 20
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("max", 8), ("1200000", 8), ("300000", 3)])
+def test_hyper_threads_count_once(cgroups, tmp_path, monkeypatch, quota, cores):
+    monkeypatch.setattr(system, "_CPUS", tmp_path)
+    files = {f"cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in range(16)}
+    cgroups("0::/", files | {"cpu.max": f"{quota} 100000"})
+    assert system.usable_cores() == cores
+
+
+def test_cpus_of_unknown_topology_are_cores(cgroups, tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "_CPUS", tmp_path)
+    assert system.usable_cores() == 16

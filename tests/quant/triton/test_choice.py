@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from quant import system
 from quant.backends import choose
 from quant.errors import BackendError
 from quant.gpu_check.__main__ import main
@@ -49,6 +50,19 @@ def test_a_gpu_on_which_triton_fails_falls_back_too(pretend_gpu):
     backend, reason = choose.choose(LoadOptions(), "w8")
     assert backend.name == "native"
     assert "the triton back end failed its check (ModuleNotFoundError" in reason
+
+
+def test_a_gpu_that_torch_cannot_see_is_mentioned(pretend_gpu, caplog, monkeypatch, tmp_path):
+    pretend_gpu()
+    monkeypatch.setattr(system, "_DEVICES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert "GPU" not in choose.choose(LoadOptions(), "w8")[1]
+    (tmp_path / "nvidia0").touch()
+    assert "GPU" not in choose.choose(LoadOptions(device="cpu"), "w8")[1] + caplog.text
+    assert "not on the GPU, as torch" in choose.choose(LoadOptions(), "w8")[1]
+    assert "sees no GPU" in caplog.text
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "GPU" not in choose.choose(LoadOptions(), "w8")[1]
 
 
 def test_the_device_and_the_back_end_must_agree(pretend_gpu):
