@@ -22,7 +22,7 @@ from torch import Tensor
 
 from quant import system
 from quant.errors import QuantError
-from quant.sealed import SealedFolder, mapped, write, write_for_mapping
+from quant.sealed import MappedFile, SealedFolder, write, write_for_mapping
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class ModelCache:
         stamp = _stamp()
         folder = cache_dir / "models" / _digest(identity) / _digest(stamp)
         self.layers, self.graphs = SealedFolder(folder / "layers"), SealedFolder(folder / "graphs")
+        self.mapped_layers: MappedFile | None = None
         # Said first, as a read-only cache that lacks the entry ends at the lock.
         if not os.path.exists(folder):  # noqa: PTH110
             _explain_misfits(folder.parent, stamp)
@@ -62,7 +63,8 @@ class ModelCache:
                 write(index, json.dumps(sizes).encode())
                 self.layers.seal()
             sizes = json.loads(index.read_bytes())
-            whole = torch.frombuffer(mapped(data), dtype=torch.uint8)
+            self.mapped_layers = self.layers.map(data.name)
+        whole = torch.frombuffer(self.mapped_layers.content, dtype=torch.uint8)
         return dict(zip(sizes, whole.split(list(sizes.values())), strict=True))
 
 

@@ -19,3 +19,7 @@ class InputError(QuantError):
 
 class UnwarmedShapeError(QuantError):
     """A shape was not warmed, and the settings forbid compiling it now."""
+
+
+class RuntimeLostError(QuantError):
+    """A loaded model's device or weights are lost. Only a new process can serve it again."""

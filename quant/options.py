@@ -45,7 +45,7 @@ class LoadOptions:
     scheme: Scheme | None = None
     backend: BackendName = "auto"
     device: Device = "auto"
-    # None is every CPU that the process may use.
+    # None is one for each core that the process may use.
     threads: int | None = None
     # Shell patterns of the layers that stay in float.
     skip: tuple[str, ...] = ()

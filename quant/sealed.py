@@ -6,6 +6,8 @@ import logging
 import mmap
 import os
 import shutil
+import time
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +21,7 @@ from quant.options import private_temp_dir
 log = logging.getLogger(__name__)
 
 _LINKED_BYTES = 1 << 20  # An overlay links files of this size, and copies smaller ones.
+_CHECKSUM_SHARE = 0.01  # Of its time, the most that a process spends on doubts about a mapped file.
 
 
 class SealedFolder:
@@ -75,6 +78,10 @@ class SealedFolder:
             write(draft, json.dumps(now).encode())
             draft.replace(self._manifest)
 
+    def map(self, name: str) -> "MappedFile":
+        """A sealed file, after `verify` or `seal`."""
+        return MappedFile(self.path / name, _sealed(self.path)[name])
+
     def _fill_from(self, lower: Path) -> None:
         """Takes over what `lower` has sealed. `verify` then finds any file that is missing."""
         sealed = _sealed(lower)
@@ -92,6 +99,33 @@ class SealedFolder:
     def _files(self) -> set[str]:
         files = (path for path in self.path.rglob("*") if path.is_file() and path.suffix != ".lock")
         return {str(path.relative_to(self.path)) for path in files}
+
+
+class MappedFile:
+    """Whoever writes to the file in place changes `content` too, under the feet of its users."""
+
+    def __init__(self, path: Path, checksum: int) -> None:
+        self.path = path
+        self.content = mapped(path)
+        self._checksum = checksum
+        self._descriptor = os.open(path, os.O_RDONLY)  # The path may come to name another file.
+        weakref.finalize(self, os.close, self._descriptor)
+        self._written_at = os.fstat(self._descriptor).st_mtime_ns
+        self._doubt_after = 0.0
+
+    def is_intact(self, in_doubt: bool = False) -> bool:
+        """Costs one fstat, unless the file was written to. With `in_doubt` it is read now and
+        then even so, as a failing disk leaves the time stamp alone."""
+        status, start = os.fstat(self._descriptor), time.monotonic()
+        if status.st_size != len(self.content):
+            return False
+        if status.st_mtime_ns == self._written_at and not (in_doubt and start > self._doubt_after):
+            return True
+        if zlib.crc32(self.content) != self._checksum:
+            return False
+        self._written_at = status.st_mtime_ns
+        self._doubt_after = start + (time.monotonic() - start) / _CHECKSUM_SHARE
+        return True
 
 
 def _manifest_of(folder: Path) -> Path:

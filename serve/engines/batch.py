@@ -62,13 +62,21 @@ class BatchEngine:
         """Compile and run the buckets that the settings name. Raises QuantError."""
         self._lifecycle.warm({str(size): partial(self._warm, size) for size in self._to_warm})
 
+    def check(self) -> None:
+        """Raises RuntimeLostError if the weights are damaged. Any thread may call this one."""
+        self._lifecycle.runtime.check()
+
     def run(self, rows: Sequence[Row]) -> list[Row | ServeError]:
-        """One result for each row, for up to `card.max_batch` rows. A bad row fails alone."""
+        """One result for each row, for up to `card.max_batch` rows. A bad row fails alone.
+
+        Raises RuntimeLostError rather than answer from a lost device or damaged weights.
+        """
         if len(rows) > self.card.max_batch:
             raise ValueError(f"a batch of {len(rows)} is over the limit of {self.card.max_batch}")
         results: list[Row | ServeError] = []
         for bucket in self._splits[len(rows)]:
             results += self._run_bucket(rows[len(results) : len(results) + bucket], bucket)
+        self._lifecycle.runtime.check(failed=any(isinstance(row, ServeError) for row in results))
         self._lifecycle.report()
         return results
 

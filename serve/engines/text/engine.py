@@ -66,6 +66,10 @@ class TextEngine:
             buckets[f"head_{size}"] = partial(runner.warm_head, size)
         self._lifecycle.warm(buckets)
 
+    def check(self) -> None:
+        """Raises RuntimeLostError if the weights are damaged. Any thread may call this one."""
+        self._lifecycle.runtime.check()
+
     def add(self, request: TextRequest) -> None:
         """Queue a request. A bad one gets its error from the next step.
 
@@ -91,12 +95,16 @@ class TextEngine:
             self._scheduler.remove(stream)
 
     def step(self) -> tuple[list[TextUpdate], StepStats]:
-        """Run the model once. Returns at most one update for each request."""
+        """Run the model once. Returns at most one update for each request.
+
+        Raises RuntimeLostError rather than answer from a lost device or damaged weights.
+        """
         started = time.perf_counter()
         updates = list(self._settled.values())
         self._settled.clear()
         step = self._scheduler.schedule()
         outcomes = compute(self._runner, step.work) if step.work else []
+        self._lifecycle.runtime.check(failed=any(outcome.error for outcome in outcomes))
         seconds = time.perf_counter() - started
 
         prefill_tokens = generated_tokens = 0
