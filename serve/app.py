@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -13,6 +13,7 @@ import uvloop
 
 from serve import logs, tracing
 from serve.cluster.connection import Connection, in_thread
+from serve.cluster.node import LocalNode
 from serve.config import Config
 from serve.frontend.catalog import Catalog
 from serve.frontend.server import Listeners
@@ -24,17 +25,17 @@ from serve.progress import WarmupProgress
 log = logging.getLogger(__name__)
 
 
-def serve(config: Config, ray_address: Callable[[], str]) -> None:
-    """Serve until SIGTERM or Ctrl-C. `ray_address` may block while an embedded Ray starts."""
+def serve(config: Config, ray: str | LocalNode) -> None:
+    """Serve until SIGTERM or Ctrl-C. `ray` is a head's address, or an embedded Ray that starts."""
     # Ray prints a paragraph for each process that dies, and the controller says it in a line.
     with tracing.exporting(config.server.otlp_endpoint), redirect_stdout(logs.DebugStream()):
-        uvloop.run(_Frontend(config, ray_address).run())
+        uvloop.run(_Frontend(config, ray).run())
 
 
 class _Frontend:
-    def __init__(self, config: Config, ray_address: Callable[[], str]) -> None:
+    def __init__(self, config: Config, ray: str | LocalNode) -> None:
         self._config = config
-        self._ray_address = ray_address
+        self._ray = ray
         self._connection: Connection | None = None
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
 
@@ -66,9 +67,12 @@ class _Frontend:
                 await self._connection.close()
 
     async def _follow(self, catalog: Catalog) -> None:
-        embedded = self._config.server.ray_address is None
-        self._connection = await Connection.open(await in_thread(self._ray_address), embedded)
-        await catalog.follow(self._connection)
+        if isinstance(ray := self._ray, str):
+            self._connection = await Connection.open(ray, embedded=False)
+            await catalog.follow(self._connection)
+        else:
+            self._connection = await Connection.open(await in_thread(ray.address), embedded=True)
+            await _race(catalog.follow(self._connection), in_thread(ray.wait))
 
     async def _serve(self, catalog: Catalog, listeners: Listeners) -> None:
         await _race(self._start(catalog, listeners), self._signals.get())

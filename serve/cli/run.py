@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -15,7 +14,7 @@ import typer
 from quant.events import Event, SlowFallback, Warmed
 from serve import logs
 from serve.cli.flags import setting_flags
-from serve.cluster.node import LocalNode, client_environment, local_environment
+from serve.cluster.node import LocalNode, client_environment, head_environment, local_environment
 from serve.config import PREFIX, SETTINGS, Config, read_config
 from serve.errors import InvalidArgument, ServeError
 from serve.progress import WarmupProgress
@@ -56,20 +55,21 @@ def run(
         return
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server has its own handler.
+    os.environ.update(head_environment(settings.head_timeout))
     if (address := settings.ray_address) is not None:
         os.environ.update(client_environment())
-        _serve(config, lambda: address)
+        _serve(config, address)
     else:
         os.environ.update(local_environment())
         with LocalNode({}) as node:
-            _serve(config, node.address)
+            _serve(config, node)
 
 
-def _serve(config: Config, ray_address: Callable[[], str]) -> None:
+def _serve(config: Config, ray: str | LocalNode) -> None:
     # Late, as Ray reads its variables on import. An embedded Ray starts meanwhile.
     from serve.app import serve
 
-    serve(config, ray_address)
+    serve(config, ray)
 
 
 def _warm_apart(model: ModelSettings, config: Config) -> None:
@@ -92,7 +92,8 @@ def _warm(model: ModelSettings, config: Config) -> None:
         elif isinstance(event, SlowFallback):
             log.warning("%s", event.message)
 
+    neighbours = max(1, sum(each.replicas for each in config.models))
     with WarmupProgress(config.server.log_format) as progress:
         progress.show(model.name, "loading", 0, 0)
-        host_engine(model, config.server.cache_dir, max(1, model.replicas), show).warm()
+        host_engine(model, config.server.cache_dir, neighbours, show).warm()
     log.info("warm in %s", config.server.cache_dir, extra={"model": model.name})

@@ -9,6 +9,7 @@ cannot.
 import argparse
 import ctypes
 import logging
+import math
 import os
 import secrets
 import select
@@ -20,12 +21,16 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import psutil
 
 from quant.system import usable_cpus
-from serve.errors import FailedPrecondition
+from serve.cluster.node_folder import NodeFolder
+from serve.errors import FailedPrecondition, Unavailable
+
+if TYPE_CHECKING:
+    from ray._private.node import Node
 
 # Ray reads these when it is imported. The user's own values win.
 _TUNING = {
@@ -64,12 +69,19 @@ _RAYLET_FLAGS = {
 }
 _OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray takes. Next to nothing is put there.
 _PR_SET_CHILD_SUBREAPER = 36
+_INT32_MAX = 2**31 - 1
 
 
 def client_environment() -> dict[str, str]:
     """The variables to set in a process that will join any Ray cluster."""
     tuning = {name: os.environ.get(name, value) for name, value in _TUNING.items()}
     return tuning | {"RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def head_environment(head_timeout: float) -> dict[str, str]:
+    """Ray ends a process that has lost the head for 60 s. `head_timeout` must run out first."""
+    name = "RAY_gcs_rpc_server_reconnect_timeout_s"
+    return {name: os.environ.get(name, str(min(math.ceil(head_timeout) + 30, _INT32_MAX)))}
 
 
 def local_environment() -> dict[str, str]:
@@ -114,6 +126,12 @@ class LocalNode:
             )
         return detail
 
+    def wait(self) -> NoReturn:
+        """After `address`: raises when the node ends, and says why."""
+        assert self.process.stdout is not None
+        detail = self.process.stdout.readline().strip().partition(" ")[2]
+        raise Unavailable(f"the embedded Ray has ended: {detail or 'its keeper was stopped'}")
+
     def stop(self) -> None:
         """Kill all the node's processes, with no goodbye, and wait until they are gone."""
         self.process.terminate()
@@ -129,7 +147,7 @@ class LocalNode:
         self.stop()
 
 
-def _start(folder: Path, head: str | None, cpus: int) -> str:
+def _start(folder: Path, head: str | None, cpus: int) -> "Node":
     # Ray offers no public way to leave these processes out.
     from ray import _raylet
     from ray._private import services
@@ -168,7 +186,7 @@ def _start(folder: Path, head: str | None, cpus: int) -> str:
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
     )
-    return LeanNode(parameters, head=head is None, shutdown_at_exit=False).gcs_address
+    return LeanNode(parameters, head=head is None, shutdown_at_exit=False)
 
 
 def _leaner(word: str) -> str:
@@ -201,9 +219,15 @@ def _keep(head: str | None, cpus: int) -> None:
     folder = None
     try:
         folder = Path(tempfile.mkdtemp(prefix="warmserve-ray-"))
-        print("ready", _start(folder, head, cpus), file=answer, flush=True)
-        while not select.select([sys.stdin], [], [], 10)[0]:
+        node = _start(folder, head, cpus)
+        kept = NodeFolder(folder)
+        print("ready", node.gcs_address, file=answer, flush=True)
+        while not select.select([sys.stdin], [], [], 1)[0]:
+            # The head would go on answering, and no replica could ever start.
+            if "raylet" in dict(node.dead_processes()):
+                raise Unavailable("its raylet died")
             _reap()
+            kept.restore()
     except Exception as error:
         with suppress(OSError):
             print("failed", " ".join(str(error).split()), file=answer, flush=True)

@@ -1,0 +1,18 @@
+import os
+import shutil
+
+import pytest
+
+from serve.cluster.node_folder import NodeFolder
+from serve.errors import Unavailable
+
+
+def test_a_folder_whose_name_another_user_has_taken_is_not_filled(tmp_path, monkeypatch):
+    (tmp_path / "ports").write_text("1")
+    folder, own = NodeFolder(tmp_path), os.geteuid()
+    shutil.rmtree(tmp_path)
+    tmp_path.mkdir()
+    monkeypatch.setattr(os, "geteuid", lambda: own + 1)
+    with pytest.raises(Unavailable, match="was deleted, and cannot be put back"):
+        folder.restore()
+    assert not list(tmp_path.iterdir())
