@@ -25,7 +25,7 @@ def nodes(state: State, placing: Version) -> list[Node]:
         for replica in version.replicas:
             if node := alive.get(replica.status.node_id):
                 sibling = version is placing and replica.draining_since is None
-                node.reserve(replica.demand, sibling)
+                node.reserve(replica.demand, sibling, replica.gpu)
     return list(alive.values())
 
 
@@ -33,19 +33,23 @@ def node_is_dead(replica: ReplicaRecord) -> bool:
     return any(n["NodeID"] == replica.status.node_id and not n["Alive"] for n in ray.nodes())
 
 
-def create(version: Version, replica: ReplicaRecord, node: Node | None) -> None:
+def create(version: Version, replica: ReplicaRecord, neighbours: int) -> None:
     """With no node, Ray starts it wherever room appears, and an autoscaler sees the demand."""
-    settings, demand = version.settings, replica.demand
-    if "GPU" not in demand:
-        settings = settings.model_copy(update={"device": "cpu"})
-    neighbours = node.siblings if node else 1
+    settings, demand, node_id = version.settings, replica.demand, replica.status.node_id
+    if version.description and (context := version.description.max_context):
+        settings = settings.model_copy(update={"max_context": context})  # Frontends promise it.
     spec = ReplicaSpec(
-        replica.status.id, version.number, settings, version.order.cache_dir, neighbours
+        replica.status.id,
+        version.number,
+        settings,
+        version.order.cache_dir,
+        neighbours,
+        has_gpu="GPU" in demand,
     )
     # Another job may hold the node's resources, so Ray may choose otherwise. But it puts an actor
     # that reserves nothing on a random node, unless the choice is binding.
     soft = bool(demand)
-    affinity = node and NodeAffinitySchedulingStrategy(node.id, soft, _spill_on_unavailable=soft)
+    affinity = node_id and NodeAffinitySchedulingStrategy(node_id, soft, _spill_on_unavailable=soft)
     _ReplicaActor.options(
         name=actor_name(spec.id),
         namespace=NAMESPACE,

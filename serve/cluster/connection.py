@@ -6,7 +6,6 @@ import logging
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,6 +15,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import AuthenticationError, RayTaskError
 
+from serve.cluster.clock import clock
 from serve.cluster.controller import Controller
 from serve.cluster.messages import NAMESPACE
 from serve.errors import FailedPrecondition, ServeError
@@ -46,7 +46,7 @@ class Connection:
 
     def __init__(self, controller: ActorHandle) -> None:
         self._controller = controller
-        self._heard_at = time.monotonic()
+        self._heard_at = clock.now()
         self._closed = threading.Event()
         threading.Thread(target=self._probe_head, name="head-probe", daemon=True).start()
 
@@ -57,8 +57,8 @@ class Connection:
 
     @property
     def head_silence(self) -> float:
-        """Seconds since Ray's head last answered."""
-        return time.monotonic() - self._heard_at
+        """Seconds that this process has run since Ray's head last answered."""
+        return clock.since(self._heard_at)
 
     async def call(self, method: str, *args: object) -> Any:
         """Call the controller. The call waits for, and is sent again after, a restart."""
@@ -80,7 +80,7 @@ class Connection:
         while not self._closed.wait(PROBE_SECONDS):
             with suppress(Exception):  # Ray raises several kinds, and any of them is silence.
                 ray.nodes()
-                self._heard_at = time.monotonic()
+                self._heard_at = clock.now()
 
 
 def _join(address: str, embedded: bool) -> ActorHandle:

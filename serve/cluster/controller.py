@@ -8,16 +8,17 @@ import asyncio
 import logging
 import os
 import pickle
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ray.exceptions import ActorDiedError, RayError
 from ray.experimental import internal_kv
 
 from serve.cluster import actors, placement
+from serve.cluster.clock import clock
 from serve.cluster.journal import drain
 from serve.cluster.messages import (
     NAMESPACE,
@@ -31,13 +32,13 @@ from serve.cluster.messages import (
 )
 from serve.cluster.state import Model, ReplicaRecord, State, Version
 from serve.cluster.status import ReplicaStatus
+from serve.cluster.supervisor import Supervisor
 from serve.errors import FailedPrecondition
 from serve.settings import ModelSettings
 
 TICK_SECONDS = 1.0
 WATCH_SECONDS = 2.0
 LEASE_SECONDS = 10.0  # A frontend that has not watched for this long has gone.
-PROCESS_START_SECONDS = 120.0
 MAX_BACKOFF_SECONDS = 60.0
 
 _STATE_KEY = b"state"
@@ -55,13 +56,17 @@ class Controller:
         self._embedded = embedded
         saved = internal_kv._internal_kv_get(_STATE_KEY, namespace=NAMESPACE)
         self._state: State = pickle.loads(saved) if saved else State()
+        if self._state.saved_at:
+            clock.resume(self._state.saved_at)
+        self._state.starts += 1
+        self._save()
         # After a restart, frontends need a moment to say again what they use.
-        self._informed_at = time.time() + (LEASE_SECONDS if saved else 0)
+        self._informed_at = clock.now() + (LEASE_SECONDS if saved else 0)
         self._frontends: dict[str, _Frontend] = {}  # The first one leads.
         self._supervisors: dict[ReplicaRecord, asyncio.Task[None]] = {}
         self._events: deque[tuple[str, list[ReplicaEvent]]] = deque(maxlen=1000)
         self._logs: deque[LogLine] = deque(maxlen=1000)
-        self._stamp = time.time_ns()
+        self._stamp = self._state.starts << 48  # Above all those from before a restart.
         self._changed = asyncio.Event()
         for model, version in self._state.versions():
             for replica in version.replicas:
@@ -73,28 +78,38 @@ class Controller:
 
     # Called by frontends. A stamp tells them which view shows the change.
 
+    async def announce(self, orders: Sequence[Order]) -> None:
+        """Begin loads together, so that their replicas share the CPUs. `load` waits for each."""
+        for order in orders:
+            self._take_order(order)
+        self._commit()
+
     async def load(self, order: Order) -> int | None:
         """Returns when the model is served, or None at once if an unload stands."""
-        name = order.settings.name
-        model = self._state.models.setdefault(name, Model(name))
-        version = model.load(order)
+        model, version = self._take_order(order)
         self._commit()
         if version is None:
             return None
         await self._until(lambda: version is not model.pending)
         if reason := model.failures.get(version.number):
-            kept = f" Version {model.current.number} still serves." if model.current else ""
-            raise FailedPrecondition(f"cannot load {name}: {reason.rstrip('.')}.{kept}")
+            message = f"cannot load {model.name}: {reason.rstrip('.')}."
+            if kept := model.current:
+                fate = "still serves" if kept.settings.replicas else "stays, scaled to 0"
+                message += f" Version {kept.number} {fate}."
+            raise self._failure(model, message)
         return self._stamp
 
     async def unload(self, name: str) -> int:
-        self._state.loaded(name).unload()
+        model = self._state.loaded(name)
+        model.unload()
+        self._log(logging.INFO, model, "unloaded")
         self._commit()
         return self._stamp
 
     async def scale(self, name: str, replicas: int) -> int:
         model = self._state.loaded(name)
         model.scale(replicas)
+        self._log(logging.INFO, model, f"scaling to {replicas} replica(s)")
         self._commit()
         version = model.current or model.pending
         assert version is not None
@@ -106,10 +121,8 @@ class Controller:
             )
         )
         if version.ready < version.settings.replicas and version.failed_starts:
-            raise FailedPrecondition(
-                f"{name} has {version.ready} of {replicas} replicas, and goes on trying: "
-                f"{version.problem}"
-            )
+            has = f"{name} has {version.ready} of {replicas} replicas"
+            raise self._failure(model, f"{has}, and goes on trying: {version.problem}")
         return self._stamp
 
     async def settings_of(self, name: str) -> ModelSettings | None:
@@ -122,7 +135,7 @@ class Controller:
     async def watch(self, frontend_id: str, stamp: int, using: set[str]) -> View:
         """The view after the one stamped `stamp`, or the same one again after a while."""
         frontend = self._frontends.setdefault(frontend_id, _Frontend(0.0, using))
-        frontend.seen_at, frontend.using = time.time(), using
+        frontend.seen_at, frontend.using = clock.now(), using
         with suppress(TimeoutError):
             async with asyncio.timeout(WATCH_SECONDS):
                 await self._until(lambda: self._stamp != stamp)
@@ -158,12 +171,31 @@ class Controller:
         self._frontends.pop(frontend_id, None)
         self._publish()
 
+    def _take_order(self, order: Order) -> tuple[Model, Version | None]:
+        settings = order.settings
+        model = self._state.models.setdefault(settings.name, Model(settings.name))
+        made, current = model.versions_made, model.current
+        replicas = current.settings.replicas if current else None
+        version = model.load(order)
+        if model.versions_made > made:
+            origin = settings.source or settings.factory
+            self._log(logging.INFO, model, f"loading version {model.versions_made} from {origin}")
+        elif current and current.settings.replicas != replicas:
+            self._log(logging.INFO, model, f"scaling to {settings.replicas} replica(s)")
+        return model, version
+
+    def _failure(self, model: Model, message: str) -> FailedPrecondition:
+        """Logged here, as the caller may have stopped waiting."""
+        self._log(logging.WARNING, model, message)
+        self._publish()
+        return FailedPrecondition(message)
+
     # Reconciling.
 
     async def _tick(self) -> None:
         while True:
             for id, frontend in list(self._frontends.items()):
-                if time.time() - frontend.seen_at > LEASE_SECONDS:
+                if clock.since(frontend.seen_at) > LEASE_SECONDS:
                     await self.leave(id)
             if self._reconcile():
                 self._commit()
@@ -179,7 +211,7 @@ class Controller:
         changed = False
         for model in self._state.models.values():
             pending = model.pending
-            if pending and pending.ready >= pending.settings.replicas:
+            if pending and pending.ready >= model.wanted(pending):
                 model.promote()
                 self._log(logging.INFO, model, f"version {pending.number} is ready")
                 changed = True
@@ -191,22 +223,21 @@ class Controller:
                     model.retired.remove(version)
                     changed = True
             for version in model.versions:
-                changed |= self._shrink(version)
-                changed |= self._grow(model, version)
-        return changed
+                changed |= self._shrink(version, model.wanted(version))
+        return self._grow() or changed
 
     def _is_drained(self, key: str, since: float, version: Version) -> bool:
-        now = time.time()
+        now = clock.now()
         if now - since > version.settings.drain_timeout:
             return True
         in_use = any(key in frontend.using for frontend in self._frontends.values())
         return now > self._informed_at and not in_use
 
-    def _shrink(self, version: Version) -> bool:
+    def _shrink(self, version: Version, wanted: int) -> bool:
         spare = sorted(version.live, key=lambda replica: replica.status.state != "ready")
-        spare = spare[version.settings.replicas :]
+        spare = spare[wanted:]
         for replica in spare:
-            replica.draining_since = time.time() if replica.status.state == "ready" else 0.0
+            replica.draining_since = clock.now() if replica.status.state == "ready" else 0.0
             replica.status = replace(replica.status, state="draining")
         drained = [
             replica
@@ -218,29 +249,40 @@ class Controller:
             self._remove(version, replica)
         return bool(spare or drained)
 
-    def _grow(self, model: Model, version: Version) -> bool:
+    def _place(self, model: Model, version: Version) -> list[ReplicaRecord]:
+        """Records the replicas that a version lacks, and returns them."""
         # A retired version needs only one replica, to finish its requests on.
-        wanted = version.settings.replicas
+        wanted = model.wanted(version)
         missing = (wanted if version.retired_at is None else min(wanted, 1)) - len(version.live)
-        if missing <= 0 or time.time() < version.retry_at:
-            return False
+        if missing <= 0 or clock.now() < version.retry_at:
+            return []
         nodes = actors.nodes(self._state, version)
         demand = placement.demand_of(version.settings, nodes, self._embedded)
-        # All are placed before any starts, so that each knows how many share its node.
-        for node in [placement.place(demand, nodes) for _ in range(missing)]:
+        for _ in range(missing):
+            place = placement.place(demand, nodes)
             model.replicas_made += 1
             status = ReplicaStatus(
                 f"{model.name}-{model.replicas_made}",
                 version.number,
-                node_id=node.id if node else "",
-                message="" if node else placement.explain_no_room(demand, nodes),
+                node_id=place.node_id if place else "",
+                message="" if place else placement.explain_no_room(demand, nodes),
             )
-            replica = ReplicaRecord(status, demand)
-            version.replicas.append(replica)
+            version.replicas.append(ReplicaRecord(status, demand, place.gpu if place else None))
+        return version.replicas[-missing:]
+
+    def _grow(self) -> bool:
+        # All are placed before any starts, so that each knows how many share its node.
+        placed = [
+            (m, v, replica) for m, v in self._state.versions() for replica in self._place(m, v)
+        ]
+        if placed:
             self._save()  # First, or a restart in between would leave an actor that nobody knows.
-            actors.create(version, replica, node)
+        for model, version, replica in placed:
+            node_id = replica.status.node_id
+            neighbours = self._state.neighbours(model, version, node_id) if node_id else 1
+            actors.create(version, replica, neighbours)
             self._watch_over(model, version, replica)
-        return True
+        return bool(placed)
 
     def _remove(self, version: Version, replica: ReplicaRecord) -> None:
         actors.kill(replica)
@@ -254,9 +296,9 @@ class Controller:
         self._supervisors[replica].add_done_callback(_restart_on_error)
 
     async def _supervise(self, model: Model, version: Version, replica: ReplicaRecord) -> None:
-        died = False
+        supervisor, died = Supervisor(model, version, replica, self._embedded), False
         try:
-            problem = await self._follow(model, version, replica)
+            problem = await supervisor.follow(partial(self._take, model, version, replica))
         except ActorDiedError as error:
             died = not error.actor_init_failed
             problem = _DIED if died else f"it cannot start: {str(error).splitlines()[-1]}"
@@ -271,33 +313,13 @@ class Controller:
         misplaced = died and replica.status.state == "pending" and actors.node_is_dead(replica)
         if replica.status.state not in ("ready", "draining") and not misplaced:
             version.failed_starts += 1
-            version.retry_at = time.time() + min(2.0**version.failed_starts, MAX_BACKOFF_SECONDS)
+            version.retry_at = clock.now() + min(2.0**version.failed_starts, MAX_BACKOFF_SECONDS)
         # One death may be bad luck, but an error would only come again.
         if version is model.pending and version.failed_starts > died:
             model.abandon(problem)
         else:
             self._log(logging.WARNING, model, f"lost replica {replica.status.id}: {problem}")
         self._commit()
-
-    async def _follow(self, model: Model, version: Version, replica: ReplicaRecord) -> str:
-        """Take a replica's reports for as long as it is well, and then say what is wrong."""
-        actor, serial = actors.find(replica), -1
-        while True:
-            asked_at = time.time()
-            call: asyncio.Future[Report] = actor.report.remote(serial).as_future()
-            try:
-                while not (await asyncio.wait([call], timeout=TICK_SECONDS))[0]:
-                    if problem := self._overdue(version, replica, time.time() - asked_at):
-                        return problem
-            finally:
-                call.cancel()
-            report = call.result()
-            serial = report.serial
-            if version.description is None and report.status.info is not None:
-                version.description = await actor.describe.remote()
-            self._take(model, version, replica, report)
-            if problem := report.error or self._overdue(version, replica, 0.0):
-                return problem
 
     def _take(self, model: Model, version: Version, replica: ReplicaRecord, report: Report) -> None:
         before, status = replica.status, report.status
@@ -314,30 +336,15 @@ class Controller:
         elif status != before or report.logs or report.events:
             self._publish()
 
-    def _overdue(self, version: Version, replica: ReplicaRecord, silence: float) -> str:
-        settings, status = version.settings, replica.status
-        age = time.time() - replica.created_at
-        if status.state == "pending":
-            if status.message:  # No node had room. None will join an embedded Ray.
-                return status.message if self._embedded or age > settings.placement_timeout else ""
-            if age > max(settings.placement_timeout, PROCESS_START_SECONDS):
-                needs = placement.describe(replica.demand)
-                return f"no room: Ray did not grant {needs}. Other jobs may hold the cluster"
-        elif status.state in ("loading", "warming"):
-            if age > settings.start_timeout:
-                return f"it was not ready within start_timeout ({settings.start_timeout:g} s)"
-        elif silence > settings.hang_timeout + TICK_SECONDS:
-            return f"it hung: it was silent for hang_timeout ({settings.hang_timeout:g} s)"
-        return ""
-
     def _log(self, level: int, model: Model, message: str) -> None:
         self._logs.append(LogLine(level, message, model.name))
 
     def _save(self) -> None:
+        self._state.saved_at = clock.now()
         internal_kv._internal_kv_put(_STATE_KEY, pickle.dumps(self._state), namespace=NAMESPACE)
 
     def _publish(self) -> None:
-        self._stamp = max(self._stamp + 1, time.time_ns())
+        self._stamp += 1
         self._changed.set()
         self._changed = asyncio.Event()
 

@@ -64,7 +64,8 @@ class ReplicaSpec:
     version: int
     settings: ModelSettings
     cache_dir: Path | None  # None is the default of the replica's own machine.
-    neighbours: int  # Replicas of this version on its node, itself included.
+    neighbours: int  # Replicas of all models on its node, itself included.
+    has_gpu: bool  # Whether it has reserved one, or a part of one.
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Description:
     kind: ModelKind
     scheme: str
     card: bytes  # A pickled `Card`, which the controller only passes on.
+    max_context: int = 0  # The card's, if it is a text model's.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Which node a new replica goes to. Plain arithmetic on Ray's resource names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from quant.system import size_text
 from serve.settings import ModelSettings
@@ -10,15 +11,21 @@ Resources = dict[str, float]  # CPU, GPU and memory, in bytes.
 
 _SHARED_GPU = 0.01
 _SLACK = 1e-6
+_CPU_BACKENDS = ("native", "onednn", "reference")  # The last, unless the device is cuda.
 
 
 @dataclass
 class Node:
     id: str
     total: Resources
-    free: Resources  # What our replicas have not reserved.
+    free: Resources  # What our replicas have not reserved. Of GPUs, the most on any one card.
     siblings: int = 0  # Replicas of the version that is being placed.
     replicas: int = 0
+    gpus: list[float] = field(init=False)  # The free part of each card.
+
+    def __post_init__(self) -> None:
+        self.gpus = [1.0] * int(self.total.get("GPU", 0))
+        self.free["GPU"] = max(self.gpus, default=0)
 
     def fits(self, demand: Resources) -> bool:
         # A node with no CPUs is a head or a frontend's, and is not meant for work.
@@ -26,11 +33,25 @@ class Node:
             self.free.get(name, 0) + _SLACK >= amount for name, amount in demand.items()
         )
 
-    def reserve(self, demand: Resources, sibling: bool) -> None:
+    def reserve(self, demand: Resources, sibling: bool, gpu: int | None = None) -> int | None:
+        """Returns the card that it takes: `gpu`, or as Ray chooses, the fullest that has room."""
         for name, amount in demand.items():
             self.free[name] = self.free.get(name, 0) - amount
         self.siblings += sibling
         self.replicas += 1
+        if "GPU" not in demand or not self.gpus:
+            return None
+        if gpu is None:
+            left = [free + _SLACK - demand["GPU"] for free in self.gpus]
+            gpu = left.index(min(left, key=lambda rest: (rest < 0, abs(rest))))
+        self.gpus[gpu] -= demand["GPU"]
+        self.free["GPU"] = max(self.gpus)
+        return gpu
+
+
+class Place(NamedTuple):
+    node_id: str
+    gpu: int | None
 
 
 def demand_of(settings: ModelSettings, nodes: Sequence[Node], embedded: bool) -> Resources:
@@ -44,7 +65,8 @@ def demand_of(settings: ModelSettings, nodes: Sequence[Node], embedded: bool) ->
         cpus = 0 if embedded else settings.threads or 1
     if gpus is None:
         present = sum(node.total.get("GPU", 0) for node in nodes)
-        if settings.device == "cpu" or (settings.device == "auto" and not present):
+        takes_gpu = present and settings.backend not in _CPU_BACKENDS
+        if settings.device == "cpu" or (settings.device == "auto" and not takes_gpu):
             gpus = 0
         else:
             gpus = _SHARED_GPU if embedded and present == 1 else 1
@@ -52,7 +74,7 @@ def demand_of(settings: ModelSettings, nodes: Sequence[Node], embedded: bool) ->
     return {name: float(amount) for name, amount in demand.items() if amount}
 
 
-def place(demand: Resources, nodes: Sequence[Node]) -> Node | None:
+def place(demand: Resources, nodes: Sequence[Node]) -> Place | None:
     """Reserve room on the node with the fewest siblings, so that losing a node costs least."""
     node = min(
         (node for node in nodes if node.fits(demand)),
@@ -64,9 +86,7 @@ def place(demand: Resources, nodes: Sequence[Node]) -> Node | None:
         ),
         default=None,
     )
-    if node is not None:
-        node.reserve(demand, sibling=True)
-    return node
+    return Place(node.id, node.reserve(demand, sibling=True)) if node else None
 
 
 def explain_no_room(demand: Resources, nodes: Sequence[Node]) -> str:

@@ -15,6 +15,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
+from serve.cluster.clock import clock
 from serve.cluster.connection import in_thread
 from serve.cluster.messages import NAMESPACE, ReplicaEvent, ReplicaLost, Reply, actor_name
 from serve.cluster.shortcut import Shortcut
@@ -96,8 +97,9 @@ class Link:
             self._lost.clear()
             with suppress(ValueError, RayError, ReplicaLost):
                 self._actor = await in_thread(ray.get_actor, actor_name(self.id), NAMESPACE)
-                address = await self.call("ping")
-                shortcut = await Shortcut.open(address) if self._local_sockets else None
+                await self.call("ping")
+                endpoint = await self.call("listen") if self._local_sockets else None
+                shortcut = await Shortcut.open(endpoint)
                 self._shortcut, self.connected = shortcut, True
                 if self._lost.is_set():  # Meanwhile.
                     self._lose()
@@ -142,7 +144,7 @@ class Pool:
         self._on_events = on_events
         self._local_sockets = local_sockets
         self._changed = asyncio.Event()
-        self._give_up: asyncio.TimerHandle | None = None
+        self._give_up: asyncio.Task[None] | None = None
         self._closed = False
 
     def usable(self) -> list[Link]:
@@ -161,6 +163,8 @@ class Pool:
         return links[0]
 
     def update(self, settings: ModelSettings, replicas: Iterable[ReplicaStatus]) -> None:
+        if settings.replicas and not self._settings.replicas and not self._closed:
+            self.error = None  # Work waits for a scale-up as for any replacement.
         self._settings = settings
         states = {r.id: r.state for r in replicas if r.state in ("ready", "draining")}
         for id in self.links.keys() - states.keys():
@@ -181,16 +185,20 @@ class Pool:
             self.links.popitem()[1].close()
 
     def _review(self) -> None:
-        name, timeout = self._settings.name, self._settings.failover_timeout
         if self._closed:
             return
         if self.usable():
             self._fail(None)
         elif self._settings.replicas == 0:
-            self._fail(f"{name} is scaled to 0 replicas: use `warmserve scale`")
+            self._fail(f"{self._settings.name} is scaled to 0 replicas: use `warmserve scale`")
         elif self._give_up is None and self.error is None:
-            reason = f"{name} has had no replica for {timeout:g} s: see `warmserve status`"
-            self._give_up = asyncio.get_running_loop().call_later(timeout, self._fail, reason)
+            self._give_up = asyncio.create_task(self._wait_for_replica())
+
+    async def _wait_for_replica(self) -> None:
+        name, timeout, lost_at = self._settings.name, self._settings.failover_timeout, clock.now()
+        while (left := timeout - clock.since(lost_at)) > 0:  # noqa: ASYNC110
+            await asyncio.sleep(min(left, 1))
+        self._fail(f"{name} has had no replica for {timeout:g} s: see `warmserve status`")
 
     def _fail(self, reason: str | None) -> None:
         if self._give_up is not None:

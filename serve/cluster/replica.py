@@ -9,38 +9,35 @@ import gc
 import logging
 import os
 import pickle
-import sys
 import threading
 import time
-import traceback
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import ray
 
-from quant.errors import QuantError
+from quant.errors import QuantError, RuntimeLostError
 from quant.options import default_cache_dir
-from quant.system import throttled_seconds
+from quant.system import has_nvidia_gpu, throttled_seconds
 from serve.cluster import shortcut
 from serve.cluster.hosting import host_engine
 from serve.cluster.journal import Journal, drain
-from serve.cluster.messages import Description, ReplicaSpec, Reply, Report
+from serve.cluster.messages import Description, ReplicaLost, ReplicaSpec, Reply, Report
 from serve.cluster.status import KINDS, ReplicaStatus
+from serve.cluster.watchdog import Watchdog
 from serve.cluster.workers import BatchWorker, TextWorker
+from serve.engines.messages import TextCard
 from serve.errors import ServeError
+from serve.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from serve.engines.load import BatchEngine, TextEngine
 
 log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 1.0
 # A frontend has at most two calls waiting in a replica, and a few more that return at once.
 MAX_CALLS = 192
-
-_COMPILERS = (
-    "torch._dynamo.convert_frame",
-    "torch._inductor.compile_fx",
-    "torch._inductor.codecache",
-    "triton.compiler.compiler",
-    "quant.sealed",  # Waiting for another replica's compile.
-)
 
 
 class Replica:
@@ -61,18 +58,31 @@ class Replica:
         for package in ("quant", "serve"):
             logging.getLogger(package).setLevel(logging.INFO)
         self._description: Description | None = None
+        self._engine: BatchEngine | TextEngine | None = None
+        self._watchdog: Watchdog | None = None
         self._worker: BatchWorker | TextWorker | None = None
         self._replied_at = 0.0
-        self._compiling_at = 0.0
-        self._socket_address = shortcut.listen(self)
-        self._thread = threading.Thread(target=self._compute, name="compute", daemon=True)
-        self._thread.start()
+        self._endpoint: shortcut.Endpoint | None = None
+        self._listening = threading.Lock()
+        threading.Thread(target=self._compute, name="compute", daemon=True).start()
 
     # Called by frontends, once the replica is ready.
 
-    def ping(self) -> str | None:
-        """Answers with the address for `Shortcut.open`."""
-        return self._socket_address
+    def ping(self) -> None:
+        """Fails if the replica is lost already, so that no request gets the blame for that."""
+        assert self._engine is not None
+        try:
+            self._engine.check()
+        except RuntimeLostError as error:
+            self._journal.fail(str(error))
+        if self._journal.error:
+            raise ReplicaLost(self._journal.error)
+
+    def listen(self) -> shortcut.Endpoint | None:
+        """For `Shortcut.open`. There is no socket until a frontend asks for one through Ray."""
+        with self._listening:
+            self._endpoint = self._endpoint or shortcut.listen(self)
+            return self._endpoint
 
     def run(self, key: str, rows: bytes) -> bytes:
         assert isinstance(self._worker, BatchWorker)
@@ -99,9 +109,10 @@ class Replica:
         """Returns when there is news after the report numbered `seen`, or else after a second."""
         journal = self._journal
         serial = journal.wait(seen, REPORT_SECONDS)
-        error = journal.error or self._hang()
+        error, worker = journal.error, self._worker
+        if worker and self._watchdog and not error:
+            error = self._watchdog.hang(worker.busy_since)
         status = replace(journal.status, throttled_seconds=throttled_seconds())
-        worker = self._worker
         if isinstance(worker, TextWorker):
             worker.expire()
             status = replace(status, load=worker.load)
@@ -135,10 +146,13 @@ class Replica:
     def _start(self) -> BatchWorker | TextWorker:
         spec, journal = self._spec, self._journal
         cache_dir = spec.cache_dir or default_cache_dir()
-        engine = host_engine(spec.settings, cache_dir, spec.neighbours, journal.record)
-        kind = KINDS[type(engine.card)]
-        self._description = Description(kind, engine.info.scheme, pickle.dumps(engine.card))
-        journal.update(state="warming", info=engine.info)
+        engine = host_engine(self._settings(), cache_dir, spec.neighbours, journal.record)
+        card, info = engine.card, engine.info
+        kind, context = KINDS[type(card)], card.max_context if isinstance(card, TextCard) else 0
+        self._engine = engine
+        self._watchdog = Watchdog(threading.current_thread(), spec.settings, info.device == "cpu")
+        self._description = Description(kind, info.scheme, pickle.dumps(card), context)
+        journal.update(state="warming", info=info, max_context=context)
         engine.warm()
         # A full collection would walk all that torch and the compiler keep, in some request's time.
         gc.collect()
@@ -147,19 +161,14 @@ class Replica:
             return TextWorker(engine, journal, spec.settings.stream_interval)  # type: ignore[arg-type]
         return BatchWorker(engine, journal)  # type: ignore[arg-type]
 
-    def _hang(self) -> str:
-        """Says so if one batch or step has taken too long. Time spent compiling is allowed for."""
-        settings, now = self._spec.settings, time.monotonic()
-        since = self._worker.busy_since if self._worker else None
-        if since is None or now - since < REPORT_SECONDS:
-            return ""
-        frame = sys._current_frames().get(self._thread.ident or 0)
-        frames = list(traceback.walk_stack(frame)) if frame else []
-        compiling = any(frame.f_globals.get("__name__") in _COMPILERS for frame, _ in frames)
-        if compiling and now - since < settings.start_timeout:
-            self._compiling_at = now
-        if now - max(since, self._compiling_at) < settings.hang_timeout:
-            return ""
-        stack = traceback.StackSummary.extract(reversed(frames[:12]))
-        log.error("hung at:\n%s", "".join(stack.format()).rstrip())
-        return f"it hung: one batch or step passed hang_timeout ({settings.hang_timeout:g} s)"
+    def _settings(self) -> ModelSettings:
+        """With `auto`, a replica keeps off any GPU that it has not reserved."""
+        settings = self._spec.settings
+        if self._spec.has_gpu or settings.device != "auto":
+            return settings
+        if settings.backend == "auto" and settings.gpus is None and has_nvidia_gpu():
+            log.warning(
+                "The model runs on the CPU and not on this machine's GPU, as Ray lists none. "
+                "Check the driver with nvidia-smi, or use --device cpu"
+            )
+        return settings.model_copy(update={"device": "cpu"})

@@ -1,8 +1,10 @@
 """Calls to a replica on the same machine, over a Unix socket. One through Ray takes milliseconds.
 
 A connection carries one call at a time, and a caller opens as many as it has calls in flight.
-Messages are pickles, so each end talks only to a process of its own user, who could read Ray's
-token anyway. The socket's name is in Linux's abstract namespace, and so goes with its process.
+The socket's name is in Linux's abstract namespace, and so goes with its process.
+
+Messages are pickles, and containers can share a user id and that namespace but not Ray's token. So
+before either end reads a message, the other shows a secret that has travelled only through Ray.
 """
 
 import asyncio
@@ -16,6 +18,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from serve.cluster.messages import ReplicaLost
@@ -24,15 +27,26 @@ log = logging.getLogger(__name__)
 
 MAX_IDLE = 8  # Connections kept after a burst. Each holds a thread of the replica.
 
+_SECRET_BYTES = 32
+_GREETING_SECONDS = 10.0
 _LENGTH = struct.Struct("=Q")
 _CREDENTIALS = struct.Struct("=iII")  # The process, its user and its group.
 
 
-def listen(target: object) -> str | None:
-    """Lets callers use the methods of `target`. Returns the address, if this system has one."""
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    caller_secret: bytes = field(repr=False)
+    # Anyone can see the address, and take it once the replica has died.
+    listener_secret: bytes = field(repr=False)
+
+
+def listen(target: object) -> Endpoint | None:
+    """Lets those who have the endpoint use the methods of `target`. None but on Linux."""
     if sys.platform != "linux":
         return None
     address = f"\0warmserve-{secrets.token_hex(16)}"
+    endpoint = Endpoint(address, *(secrets.token_bytes(_SECRET_BYTES) for _ in range(2)))
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(address)
     listener.listen(socket.SOMAXCONN)
@@ -42,22 +56,27 @@ def listen(target: object) -> str | None:
             while True:
                 connection, _ = listener.accept()
                 if _same_user(connection):
-                    _spawn(_answer, connection, target)
+                    _spawn(_answer, connection, endpoint, target)
                 else:
                     connection.close()
 
     _spawn(accept)
-    return address
+    return endpoint
 
 
 def _spawn(function: Callable[..., None], *args: object) -> None:
     threading.Thread(target=function, args=args, name="shortcut", daemon=True).start()
 
 
-def _answer(connection: socket.socket, target: object) -> None:
+def _answer(connection: socket.socket, endpoint: Endpoint, target: object) -> None:
     """Hangs up if a call fails, which the caller takes as the loss of the replica."""
     with connection, connection.makefile("rb") as calls:
         try:
+            connection.settimeout(_GREETING_SECONDS)
+            if not secrets.compare_digest(calls.read(_SECRET_BYTES), endpoint.caller_secret):
+                return
+            connection.settimeout(None)
+            connection.sendall(endpoint.listener_secret)
             while header := calls.read(_LENGTH.size):
                 method, args = pickle.loads(calls.read(*_LENGTH.unpack(header)))
                 connection.sendall(_frame(getattr(target, method)(*args)))
@@ -80,18 +99,18 @@ def _frame(message: object) -> bytes:
 class Shortcut:
     """The caller's end, made by `Shortcut.open`. Any failure is an OSError."""
 
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
         self._idle: list[_Line] = []
         self._lines: set[_Line] = set()
         self._closed = False
 
     @classmethod
-    async def open(cls, address: str | None) -> "Shortcut | None":
-        """None if `address` is on another machine, in another container or another user's."""
-        if address is not None and sys.platform == "linux":
+    async def open(cls, endpoint: Endpoint | None) -> "Shortcut | None":
+        """None if `endpoint` is on another machine, in another container or another user's."""
+        if endpoint is not None and sys.platform == "linux":
             with suppress(OSError):
-                shortcut = cls(address)
+                shortcut = cls(endpoint)
                 shortcut._idle.append(await shortcut._connect())
                 return shortcut
         return None
@@ -118,17 +137,20 @@ class Shortcut:
         return await (await self._connect()).ask(message)
 
     async def _connect(self) -> "_Line":
+        loop, endpoint = asyncio.get_running_loop(), self._endpoint
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            connection.connect(self._address)  # A Unix socket answers at once.
+            connection.connect(endpoint.address)  # A Unix socket answers at once.
             if not _same_user(connection):
                 raise PermissionError("another user holds the socket")
-        except OSError:
+            connection.sendall(endpoint.caller_secret)  # So few bytes travel in one piece.
+            shown = await loop.sock_recv(connection, _SECRET_BYTES)
+            if not secrets.compare_digest(shown, endpoint.listener_secret):
+                raise PermissionError("the socket is not the replica's")
+        except BaseException:
             connection.close()
             raise
-        _, line = await asyncio.get_running_loop().create_unix_connection(
-            lambda: _Line(self._keep), sock=connection
-        )
+        _, line = await loop.create_unix_connection(lambda: _Line(self._keep), sock=connection)
         self._lines.add(line)
         if self._closed:
             line.transport.abort()

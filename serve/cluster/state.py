@@ -1,13 +1,13 @@
 """The controller's state: which models are wanted, and which replicas exist. No Ray in here.
 
 A version is pending until all its replicas are warm, then current, then retired until no frontend
-uses it. Times are wall-clock seconds, as the state outlives the process.
+uses it. Times are readings of `clock`, which a restarted controller resumes from `saved_at`.
 """
 
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from serve.cluster.clock import clock
 from serve.cluster.messages import Description, Order, version_key
 from serve.cluster.placement import Resources
 from serve.cluster.status import ModelState, ModelStatus, ReplicaStatus
@@ -21,7 +21,8 @@ _REMEMBERED_FAILURES = 64
 class ReplicaRecord:
     status: ReplicaStatus
     demand: Resources
-    created_at: float = field(default_factory=time.time)
+    gpu: int | None = None  # Which of its node's GPUs it has a part of.
+    created_at: float = field(default_factory=clock.now)
     draining_since: float | None = None
 
 
@@ -49,6 +50,13 @@ class Version:
     def ready(self) -> int:
         return sum(replica.status.state == "ready" for replica in self.replicas)
 
+    def statuses(self) -> Iterator[ReplicaStatus]:
+        """For users, to whom a retired version's replicas are draining. Frontends still give
+        those the requests that hold that version."""
+        for replica in self.replicas:
+            retired = self.retired_at is not None and replica.status.state == "ready"
+            yield replace(replica.status, state="draining") if retired else replica.status
+
 
 @dataclass
 class Model:
@@ -68,6 +76,11 @@ class Model:
     @property
     def versions(self) -> list[Version]:
         return [v for v in (self.current, self.pending, *self.retired) if v is not None]
+
+    def wanted(self, version: Version) -> int:
+        """How many replicas it needs. To replace another version, it must show that it can run."""
+        on_trial = version is self.pending and self.current is not None
+        return max(version.settings.replicas, on_trial)
 
     def load(self, order: Order) -> Version | None:
         """Take an order. Returns the version to wait for, or None if the model stays unloaded."""
@@ -125,7 +138,7 @@ class Model:
         if version is self.current:
             state = "ready" if version.ready else "unavailable"
         settings, description = version.settings, version.description
-        replicas = [replica.status for v in self.versions for replica in v.replicas]
+        replicas = [status for v in self.versions for status in v.statuses()]
         problems = [replica.message for replica in replicas if replica.message]
         if version.problem and version.ready < settings.replicas:
             problems.append(version.problem)
@@ -156,7 +169,7 @@ class Model:
     def _retire_current(self) -> None:
         if self.current is not None:
             self.last_settings = self.current.settings
-            self.current.retired_at = time.time()
+            self.current.retired_at = clock.now()
             self.retired.append(self.current)
             self.current = None
 
@@ -164,12 +177,20 @@ class Model:
 @dataclass
 class State:
     models: dict[str, Model] = field(default_factory=dict)
+    saved_at: float = 0.0
+    starts: int = 0  # Of the controller.
 
     def loaded(self, name: str) -> Model:
         names = [model.name for model in self.models.values() if model.current or model.pending]
         if name not in names:
             raise NotFound(f"there is no model {name!r}; models: {', '.join(names) or 'none'}")
         return self.models[name]
+
+    def neighbours(self, model: Model, version: Version, node_id: str) -> int:
+        """The replicas that will share a node's CPUs once every load is done."""
+        others = (m.pending or m.current for m in self.models.values() if m is not model)
+        staying = [version, *filter(None, others)]
+        return sum(replica.status.node_id == node_id for v in staying for replica in v.live)
 
     def versions(self) -> Iterator[tuple[Model, Version]]:
         for model in self.models.values():

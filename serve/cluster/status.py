@@ -24,6 +24,7 @@ class ReplicaStatus:
     node: str = ""  # The address of its node.
     node_id: str = ""  # Ray's id, which tells apart the nodes of one machine.
     info: EngineInfo | None = None  # Known once it has loaded.
+    max_context: int = 0  # What a text model's memory holds here, once it has loaded.
     warmed: int = 0
     buckets: int = 0  # How many it has to warm.
     load: TextLoad | None = None

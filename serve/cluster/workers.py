@@ -11,6 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from serve.cluster.clock import clock
 from serve.cluster.journal import Journal, drain
 from serve.cluster.messages import BatchRan, BatchResult, ReplicaLost, merge_update
 from serve.engines.messages import Row, TextLoad, TextRequest, TextUpdate
@@ -62,7 +63,7 @@ class BatchWorker:
     def serve(self) -> None:
         while True:
             job = self._queue.get()
-            self.busy_since = start = time.monotonic()
+            self.busy_since, start = clock.now(), time.monotonic()
             rows = self._compute(job)
             job.done.put(BatchResult(rows, start - job.queued_at, time.monotonic() - start))
             self.busy_since = None
@@ -84,7 +85,7 @@ class _Outbox:
     def __init__(self, lock: threading.Lock) -> None:
         self.updates: dict[str, TextUpdate] = {}
         self.due_at = 0.0
-        self.polled_at = time.monotonic()
+        self.polled_at = clock.now()
         self.wake = threading.Condition(lock)
 
 
@@ -133,7 +134,7 @@ class TextWorker:
                 else:
                     outbox.wake.wait(give_up_at - now)
             updates, outbox.updates = outbox.updates, {}
-            outbox.polled_at = now
+            outbox.polled_at = clock.now()
             outbox.due_at = now + self._interval
             return list(updates.values())
 
@@ -141,7 +142,7 @@ class TextWorker:
         """Cancel the streams of frontends that have gone."""
         with self._lock:
             for session, outbox in list(self._outboxes.items()):
-                if time.monotonic() - outbox.polled_at > LEASE_SECONDS:
+                if clock.since(outbox.polled_at) > LEASE_SECONDS:
                     del self._outboxes[session]
                     streams = [id for id, owner in self._streams.items() if owner is outbox]
                     if streams or outbox.updates:
@@ -155,7 +156,7 @@ class TextWorker:
                 self.busy_since = None
                 with self._lock:
                     self._work.wait_for(lambda: self._inbox)
-            self.busy_since = time.monotonic()
+            self.busy_since = clock.now()
             updates = self._admit()
             if not engine.idle:
                 stepped, stats = engine.step()
@@ -206,7 +207,7 @@ class TextWorker:
             if session in self._expired:
                 raise ReplicaLost("the frontend was silent for too long")
             outbox = self._outboxes[session] = _Outbox(self._lock)
-        outbox.polled_at = time.monotonic()
+        outbox.polled_at = clock.now()
         return outbox
 
     def _cancel(self, ids: list[str]) -> None:

@@ -21,7 +21,7 @@ from serve.engines.messages import (
     TextRequest,
     TextUpdate,
 )
-from serve.errors import InvalidArgument, NotFound, Unavailable
+from serve.errors import FailedPrecondition, InvalidArgument, NotFound, ServeError, Unavailable
 from serve.frontend.batching import Batcher, BatchReply
 from serve.frontend.streams import Streams
 from serve.metrics.cluster import ClusterMetrics
@@ -139,20 +139,25 @@ class Catalog:
 
     async def load(self, name: str, source: str | None, options: Mapping[str, Any]) -> None:
         """Serve a model, or a new version of one. What is not given stays as that name had it."""
-        earlier = await self._call("settings_of", name)
-        if not source and earlier is None:
-            raise self._absent(name) if name else InvalidArgument("a load needs a source")
-        settings = runtime_model(name, source, options, earlier or self._config.defaults)
-        await self._catch_up(await self._call("load", self._order(settings, None)))
+        with _logging_refusal("load", name):
+            earlier = await self._call("settings_of", name)
+            if not source and earlier is None:
+                raise self._absent(name) if name else InvalidArgument("a load needs a source")
+            settings = runtime_model(name, source, options, earlier or self._config.defaults)
+            await self._catch_up(await self._call("load", self._order(settings, None)))
 
     async def unload(self, name: str) -> None:
         """Take no more requests for a model. Its replicas finish those that they have."""
-        await self._catch_up(await self._call("unload", name))
+        with _logging_refusal("unload", name):
+            await self._catch_up(await self._call("unload", name))
 
     async def scale(self, name: str, replicas: int) -> None:
-        if not 0 <= replicas <= MAX_REPLICAS:
-            raise InvalidArgument(f"replicas is {replicas}, and must be from 0 to {MAX_REPLICAS}")
-        await self._catch_up(await self._call("scale", name, replicas))
+        with _logging_refusal("scale", name):
+            if not 0 <= replicas <= MAX_REPLICAS:
+                raise InvalidArgument(
+                    f"replicas is {replicas}, and must be from 0 to {MAX_REPLICAS}"
+                )
+            await self._catch_up(await self._call("scale", name, replicas))
 
     # The life of a frontend: `follow` runs throughout, beside `start`; then `drain` and `leave`.
 
@@ -170,7 +175,9 @@ class Catalog:
     async def start(self) -> None:
         """Have the config's models served, without undoing what the cluster was told since."""
         await self._catch_up(1)
-        await asyncio.gather(*map(self._declare, self._config.models))
+        orders = [self._order(model, self._config.server.revision) for model in self._config.models]
+        await self._call("announce", orders)
+        await asyncio.gather(*map(self._declare, orders))
         self._started = True
         self._notify()
 
@@ -185,9 +192,9 @@ class Catalog:
             with suppress(TimeoutError, Unavailable):
                 await asyncio.wait_for(self._call("leave", self._id), 2)
 
-    async def _declare(self, settings: ModelSettings) -> None:
-        name, revision = settings.name, self._config.server.revision
-        stamp = await self._call("load", self._order(settings, revision))
+    async def _declare(self, order: Order) -> None:
+        settings, name = order.settings, order.settings.name
+        stamp = await self._call("load", order)
         if stamp is None:
             log.warning("%s stays unloaded: use `warmserve load`, or a higher revision", name)
             return
@@ -301,3 +308,14 @@ class Catalog:
 
     def _names(self) -> str:
         return ", ".join(status.name for status in self.statuses()) or "none"
+
+
+@contextmanager
+def _logging_refusal(action: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except FailedPrecondition:  # It was tried, and the controller has logged why it failed.
+        raise
+    except ServeError as error:
+        log.warning("cannot %s %r: %s", action, name[:200], error)
+        raise

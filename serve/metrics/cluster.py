@@ -33,7 +33,7 @@ class ClusterMetrics(Collector):
         for status in statuses:
             metrics = self.model(status.name)
             for replica in status.replicas:
-                if replica.state == "ready":
+                if replica.state in ("ready", "draining"):
                     self._seen_at[replica.id] = now
                     metrics.stages_of(replica.id)
         self._seen_at = {id: at for id, at in self._seen_at.items() if now - at < LINGER_SECONDS}

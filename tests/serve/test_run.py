@@ -14,6 +14,7 @@ import psutil
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from quant.system import usable_cores
 from serve.client import Client
 from tests.servers import start_server, wait_for
 
@@ -32,6 +33,18 @@ def alive(processes):
             return False
 
     return [process for process in processes if lives(process)]
+
+
+def local_sockets(server):
+    names = {c.laddr for process in family(server) for c in process.net_connections("unix")}
+    return {name for name in names if name.startswith("@warmserve-")}
+
+
+def test_models_on_one_machine_divide_its_cores_and_have_a_socket_each(server):
+    with Client(server.address) as client:
+        threads = [r.threads for model in client.status().models for r in model.replicas]
+    assert threads == [max(1, usable_cores() // 2)] * 2
+    wait_for(lambda: len(local_sockets(server)) == 2, "the frontend to ask for sockets", 60)
 
 
 def test_ray_stays_on_loopback_behind_a_token_and_only_replicas_load_torch(server):
@@ -109,10 +122,12 @@ def test_json_logs_traces_and_a_clean_sigterm_with_no_home(tiny_llama):
     endpoint = f"http://127.0.0.1:{receiver.add_insecure_port('127.0.0.1:0')}"
     receiver.start()
     options = ("--log-format=json", "--slow-request=0.000001", f"--otlp-endpoint={endpoint}")
+    options += ("--no-local-sockets",)
     with start_server(tiny_llama, *UNCOMPILED, *options, env={"HOME": os.devnull}) as server:
         with Client(server.address) as client:
             client.generate("a private prompt", max_tokens=3, request_id="mine")
         processes = family(server)
+        assert not local_sockets(server)
     receiver.stop(None)
     assert server.process.returncode == 0
     assert not alive(processes)

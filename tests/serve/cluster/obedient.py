@@ -6,7 +6,11 @@ from pathlib import Path
 
 import torch
 
-ECHO, WAIT, DIE, HANG_ONCE = 0, 1, 2, 3
+ECHO, WAIT, DIE, HANG_ONCE, LOSE_DEVICE_ONCE = range(5)
+
+
+def _sticky_error(*args):
+    raise RuntimeError("CUDA error: unspecified launch failure")
 
 
 @torch.library.custom_op("warmserve_tests::obey", mutates_args=())
@@ -17,6 +21,10 @@ def obey(rows: torch.Tensor, folder: str) -> torch.Tensor:
         print(*dict.fromkeys(int(value) for value in rows[:, 1].tolist()), file=file)
     if DIE in commands:
         os._exit(1)
+    if LOSE_DEVICE_ONCE in commands and not Path(folder, "lost").exists():
+        Path(folder, "lost").touch()
+        torch.cpu.synchronize = _sticky_error
+    torch.cpu.synchronize()
     while WAIT in commands and not Path(folder, "go").exists():
         time.sleep(0.01)
     if HANG_ONCE in commands and not Path(folder, "hung").exists():

@@ -2,11 +2,15 @@
 
 import json
 import os
+import shutil
 import signal
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
@@ -15,7 +19,7 @@ from serve.client import Client
 from serve.errors import FailedPrecondition, NotFound
 from tests.servers import start_server, wait_for
 
-ECHO, WAIT, DIE, HANG_ONCE = 0, 1, 2, 3
+ECHO, WAIT, DIE, HANG_ONCE, LOSE_DEVICE_ONCE = range(5)
 
 
 class Rig:
@@ -55,6 +59,10 @@ class Rig:
     def replicas(self):
         return self.admin.status().models[0].replicas
 
+    def process(self, title):
+        family = psutil.Process(self.server.process.pid).children(recursive=True)
+        return next(process for process in family if process.name().startswith(title))
+
 
 @pytest.fixture(scope="module")
 def shared_rig(tmp_path_factory):
@@ -69,7 +77,7 @@ def shared_rig(tmp_path_factory):
     }
     quick = {"scheme": "none", "backend": "reference", "warm": "none", "on_unwarmed": "eager"}
     (folder / "config.yaml").write_text(json.dumps({"models": [model], **quick}))
-    with start_server("--config", folder / "config.yaml") as server:
+    with start_server("--config", folder / "config.yaml", "--head-timeout=12") as server:
         yield Rig(server, folder)
 
 
@@ -151,7 +159,7 @@ def test_an_old_version_finishes_its_work_while_the_new_one_serves(rig):
     [old] = rig.replicas()
     rig.admin.load("own")
     assert rig.send(ECHO, 2).result() == [2]
-    assert old.pid in [replica.pid for replica in rig.replicas()]
+    assert [r.state for r in rig.replicas() if r.pid == old.pid] == ["draining"]
     rig.release()
     assert blocker.result() == [1]
     wait_for(lambda: len(rig.replicas()) == 1, "the old version to go")
@@ -175,6 +183,54 @@ def test_scaling_routes_to_the_idle_replica_and_drains_a_busy_one(rig):
     assert rig.send(ECHO, 10).result() == [10]
 
 
+def test_a_bad_load_while_scaled_to_0_fails_and_the_old_version_comes_back(rig, tmp_path):
+    version = rig.admin.status().models[0].version
+    rig.admin.scale("own", 0)
+    with pytest.raises(FailedPrecondition, match=f"Version {version} stays, scaled to 0"):
+        rig.admin.load("own", str(tmp_path / "missing"))
+    assert "scaled to 0" in rig.send(ECHO, 1).exception().message()
+    scaling = rig.threads.submit(rig.admin.scale, "own", 1)
+    wait_for(lambda: rig.admin.status().models[0].replicas_wanted, "the scale-up to begin")
+    assert rig.send(ECHO, 2).result() == [2], "a request waits while the replica warms"
+    scaling.result()
+    assert [replica.version for replica in rig.replicas()] == [version]
+
+
+def test_loads_scales_and_unloads_are_logged_with_their_failures(rig):
+    """Those of the tests above."""
+    with pytest.raises(NotFound):
+        rig.admin.unload("other")
+    for line in (
+        r"INFO +\[own\] loading version 1 from obedient:Obedient",
+        r"WARNING \[own\] cannot load own: .*no safetensors",
+        r"INFO +\[own\] scaling to 2 replica",
+        r"INFO +\[own\] unloaded",
+        r"WARNING cannot scale 'other': there is no model",
+        r"WARNING cannot unload 'other': there is no model",
+    ):
+        rig.server.wait_for_log(line, timeout=30)
+
+
+def test_a_replica_whose_device_is_lost_is_replaced_and_its_request_answered(rig):
+    [before] = rig.replicas()
+    assert rig.send(LOSE_DEVICE_ONCE, 1).result() == [1]
+    rig.server.wait_for_log(rf"lost replica {before.id}: its device cpu is lost \(CUDA error")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the server exits")
+def test_a_replica_is_replaced_after_a_cleaner_took_rays_folder(rig):
+    flags = dict(word.split("=", 1) for word in rig.process("raylet").cmdline() if "=" in word)
+    shutil.rmtree(flags["--temp_dir"], ignore_errors=True)
+    for _ in range(2):  # The first may get a process that was started ahead.
+        os.kill(rig.replicas()[0].pid, signal.SIGKILL)
+        assert rig.send(ECHO, 1, timeout=100).result() == [1]
+
+
+def test_ray_waits_for_its_head_longer_than_head_timeout(rig):
+    patience = rig.process("raylet").environ()["RAY_gcs_rpc_server_reconnect_timeout_s"]
+    assert int(patience) == 12 + 30
+
+
 def test_a_replica_that_hangs_or_freezes_is_replaced_and_its_request_answered(rig):
     rig.admin.load("own", hang_timeout=3)
     assert rig.send(HANG_ONCE, 1).result() == [1]
@@ -184,3 +240,32 @@ def test_a_replica_that_hangs_or_freezes_is_replaced_and_its_request_answered(ri
     assert rig.send(ECHO, 2).result() == [2]
     rig.server.wait_for_log("silent for hang_timeout")
     wait_for(lambda: not Path(f"/proc/{replica.pid}").exists(), "the frozen process to be killed")
+
+
+def test_no_process_takes_its_own_pause_for_anothers_silence(rig):
+    """As in a VM's migration, for longer than head_timeout and hang_timeout."""
+    rig.admin.load("own", hang_timeout=8)
+    wait_for(lambda: len(rig.replicas()) == 1, "the old version to go")
+    [replica], logged = rig.replicas(), len(rig.server.log())
+    blocker = rig.block(1)
+    paused = [rig.process("ray::Controller"), psutil.Process(rig.server.process.pid)]
+    paused.append(psutil.Process(replica.pid))
+    try:
+        for process in paused:
+            process.suspend()
+        time.sleep(13)
+    finally:
+        for process in paused:
+            process.resume()
+            time.sleep(0.5)  # Each looks at its time-outs before the next can speak.
+    rig.release()
+    assert blocker.result() == [1]
+    assert [each.pid for each in rig.replicas()] == [replica.pid]
+    assert "Ray's head" not in rig.server.log()[logged:]
+
+
+def test_the_server_exits_when_its_ray_can_start_no_more_replicas(rig):
+    """The last one, as it ends the server."""
+    rig.process("raylet").kill()
+    assert rig.server.process.wait(120) == 1
+    assert "error: the embedded Ray has ended: its raylet died" in rig.server.log()

@@ -14,12 +14,12 @@ def demand(cluster, embedded=False, **options):
 
 def test_replicas_spread_over_the_nodes_that_have_cpus():
     cluster = nodes({"memory": 9}, {"CPU": 8}, {"CPU": 1})
-    assert [place({"CPU": 1}, cluster).id for _ in range(4)] == ["1", "2", "1", "1"]
-    assert place({}, cluster).id == "2"
+    assert [place({"CPU": 1}, cluster).node_id for _ in range(4)] == ["1", "2", "1", "1"]
+    assert place({}, cluster).node_id == "2"
 
 
 def test_a_replica_that_needs_no_gpu_leaves_gpu_nodes_for_last():
-    assert place({"CPU": 1}, nodes({"CPU": 64, "GPU": 8}, {"CPU": 2})).id == "1"
+    assert place({"CPU": 1}, nodes({"CPU": 64, "GPU": 8}, {"CPU": 2})).node_id == "1"
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,11 @@ def test_a_replica_that_needs_no_gpu_leaves_gpu_nodes_for_last():
         (1, False, {}, {"CPU": 1, "GPU": 1}),
         (1, False, {"gpus": 0.5, "cpus": 0}, {"GPU": 0.5}),
         (1, False, {"device": "cpu"}, {"CPU": 1}),
+        (1, False, {"backend": "native"}, {"CPU": 1}),
+        (4, True, {"backend": "onednn"}, {}),
+        (4, True, {"backend": "reference"}, {}),
+        (4, True, {"backend": "reference", "device": "cuda"}, {"GPU": 1}),
+        (4, True, {"backend": "triton"}, {"GPU": 1}),
     ],
 )
 def test_what_a_replica_reserves(gpus, embedded, options, expected):
@@ -45,3 +50,18 @@ def test_a_gpu_is_shared_until_it_is_full_and_then_the_numbers_are_given():
     message = explain_no_room(third, cluster)
     assert "needs 1 CPU and 0.3 GPU" in message
     assert "5 CPU and 0.1 GPU" in message
+
+
+def test_what_is_left_of_several_gpus_does_not_add_up():
+    cluster, most = nodes({"CPU": 8, "GPU": 2}), {"GPU": 0.6}
+    assert [place(most, cluster) for _ in range(3)] == [("0", 0), ("0", 1), None]
+    assert "is 0.4 GPU" in explain_no_room(most, cluster)
+
+
+def test_a_part_goes_to_the_fullest_gpu_and_stays_there():
+    cluster = nodes({"CPU": 8, "GPU": 2})
+    assert [place({"GPU": 0.5}, cluster).gpu for _ in range(3)] == [0, 0, 1]
+    [node] = nodes({"CPU": 8, "GPU": 2})  # The second has gone.
+    for gpu in (0, 1):
+        node.reserve({"GPU": 0.5}, sibling=False, gpu=gpu)
+    assert not node.fits({"GPU": 1})

@@ -5,10 +5,11 @@ import os
 import socket
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 
-from serve.cluster.shortcut import MAX_IDLE, Shortcut, _frame, listen
+from serve.cluster.shortcut import MAX_IDLE, Endpoint, Shortcut, _frame, listen
 from tests.servers import wait_for
 
 pytestmark = pytest.mark.skipif(
@@ -85,17 +86,31 @@ def test_a_failure_at_either_end_fails_the_call(caplog):
 
 
 def test_another_machines_address_gives_no_shortcut():
-    assert asyncio.run(Shortcut.open("\0warmserve-elsewhere")) is None
+    assert asyncio.run(Shortcut.open(Endpoint("\0warmserve-elsewhere", b"", b""))) is None
 
 
 def test_each_end_refuses_another_user(monkeypatch):
     target = Target()
-    address, own = listen(target), os.geteuid()
+    endpoint, own = listen(target), os.geteuid()
     monkeypatch.setattr(os, "geteuid", lambda: own + 1)
-    assert asyncio.run(Shortcut.open(address)) is None
+    assert asyncio.run(Shortcut.open(endpoint)) is None
     with socket.socket(socket.AF_UNIX) as stranger, pytest.raises(ConnectionError):
-        stranger.connect(address)
-        stranger.sendall(_frame(("open", ())))
+        stranger.connect(endpoint.address)
+        stranger.sendall(endpoint.caller_secret + _frame(("open", ())))
         stranger.recv(1)
         stranger.sendall(b"more")
     assert not target.gate.is_set()
+
+
+@pytest.mark.parametrize("greeting", [b"", bytes(32)])
+def test_the_same_user_cannot_call_without_the_secret(greeting):
+    target = Target()
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.connect(listen(target).address)
+        stranger.sendall(greeting + _frame(("open", ())) * 2)
+        assert stranger.recv(1) == b""
+    assert not target.gate.is_set()
+
+
+def test_a_caller_takes_nothing_from_a_listener_without_the_secret():
+    assert asyncio.run(Shortcut.open(replace(listen(Target()), listener_secret=bytes(32)))) is None

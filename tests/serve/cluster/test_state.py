@@ -76,3 +76,11 @@ def test_a_failed_revision_can_be_tried_again_or_rolled_back(model):
     model.abandon("no room")
     assert model.load(order("second", revision=2)) is model.pending is not None
     assert serve(model, order("first", revision=3)) == "first"
+
+
+def test_a_version_with_no_replicas_must_run_once_to_replace_another(model):
+    model.scale(0)
+    pending = model.load(order("second", replicas=0))
+    assert (model.wanted(model.current), model.wanted(pending)) == (0, 1)
+    model.promote()
+    assert model.wanted(pending) == 0

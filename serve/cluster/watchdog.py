@@ -1,0 +1,62 @@
+"""Tells a replica's step that hangs from one that is only long."""
+
+import logging
+import sys
+import threading
+import time
+import traceback
+
+from serve.cluster.clock import clock
+from serve.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+_BRIEF_SECONDS = 1.0  # Shorter steps are not looked into.
+_COMPILERS = (
+    "torch._dynamo.convert_frame",
+    "torch._inductor.compile_fx",
+    "torch._inductor.codecache",
+    "triton.compiler.compiler",
+    "quant.sealed",  # Waiting for another replica's compile, or reading a checksum.
+)
+
+
+class Watchdog:
+    """A step hangs after `hang_timeout` with no progress, or after `start_timeout` with any.
+
+    Compiling is progress. So is CPU time in our own models on a CPU, whose loops all end and whose
+    waits all sleep. A user's module may loop for ever, and CUDA spins while it waits.
+    """
+
+    def __init__(self, thread: threading.Thread, settings: ModelSettings, on_cpu: bool) -> None:
+        assert thread.ident is not None
+        self._thread_id = thread.ident
+        self._settings = settings
+        self._trusts_cpu_time = on_cpu and settings.factory is None
+        self._cpu_seconds = 0.0
+        self._progress_at = 0.0
+
+    def hang(self, busy_since: float | None) -> str:
+        """What is wrong with the step that began at `busy_since`, if anything. Ask each second."""
+        settings, now = self._settings, clock.now()
+        if busy_since is None or now - busy_since < _BRIEF_SECONDS:
+            return ""
+        frame = sys._current_frames().get(self._thread_id)
+        if frame is None:  # The thread has failed, and says why itself.
+            return ""
+        frames = list(traceback.walk_stack(frame))
+        compiling = any(frame.f_globals.get("__name__") in _COMPILERS for frame, _ in frames)
+        if now - busy_since < settings.start_timeout and (compiling or self._has_computed()):
+            self._progress_at = now
+        if now - max(busy_since, self._progress_at) < settings.hang_timeout:
+            return ""
+        stack = traceback.StackSummary.extract(reversed(frames[:12]))
+        log.error("hung at:\n%s", "".join(stack.format()).rstrip())
+        return f"it hung: one batch or step passed hang_timeout ({settings.hang_timeout:g} s)"
+
+    def _has_computed(self) -> bool:
+        if not self._trusts_cpu_time or not hasattr(time, "pthread_getcpuclockid"):
+            return False
+        before = self._cpu_seconds
+        self._cpu_seconds = time.clock_gettime(time.pthread_getcpuclockid(self._thread_id))
+        return self._cpu_seconds > before

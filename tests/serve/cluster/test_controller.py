@@ -1,0 +1,170 @@
+"""The controller's decisions, with scripted replicas: Ray cannot be told to have these faults."""
+
+import asyncio
+import time
+from types import SimpleNamespace
+
+import pytest
+from ray.exceptions import ActorUnavailableError
+from ray.experimental import internal_kv
+
+from serve.cluster import actors
+from serve.cluster.controller import Controller
+from serve.cluster.messages import Description, Order, Report
+from serve.cluster.status import ReplicaStatus
+from serve.engines.messages import EngineInfo
+from serve.errors import FailedPrecondition
+from serve.settings import ModelSettings
+
+INFO = EngineInfo("w8a8", "native", "", "avx2", "cpu", 1, 1)
+
+
+def remote(method):
+    def call(*args):
+        return SimpleNamespace(as_future=lambda: asyncio.ensure_future(method(*args)))
+
+    return SimpleNamespace(remote=call)
+
+
+class Replica:
+    """Ready at once, with the context that its settings name or else with `context`."""
+
+    def __init__(self, spec, context):
+        self.spec, self.context = spec, spec.settings.max_context or context
+        self.reports = self.outages = 0
+        self.report, self.describe = remote(self._report), remote(self._describe)
+
+    async def _report(self, seen):
+        await asyncio.sleep(0.01)
+        if self.outages:
+            self.outages -= 1
+            raise ActorUnavailableError("the connection was reset", None)
+        self.reports += 1
+        how = {"node_id": "node", "info": INFO, "max_context": self.context}
+        status = ReplicaStatus(self.spec.id, self.spec.version, "ready", **how)
+        return Report(self.reports, status, [], [], "")
+
+    async def _describe(self):
+        return Description("text", "w8a8", b"%d" % self.context, self.context)
+
+
+class Cluster:
+    def __init__(self):
+        self.replicas, self.killed, self.contexts, self.store = {}, [], [], {}
+
+    def options(self, **options):
+        return self
+
+    def remote(self, spec):
+        self.replicas[spec.id] = Replica(spec, self.contexts.pop(0) if self.contexts else 64)
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    cluster, node = Cluster(), {"NodeID": "node", "Alive": True, "Resources": {"CPU": 8}}
+    store = cluster.store
+    monkeypatch.setattr(internal_kv, "_internal_kv_get", lambda key, **_: store.get(key))
+    monkeypatch.setattr(internal_kv, "_internal_kv_put", lambda k, v, **_: store.update({k: v}))
+    monkeypatch.setattr(actors.ray, "nodes", lambda: [node])
+    monkeypatch.setattr(actors, "NodeAffinitySchedulingStrategy", lambda *args, **options: None)
+    monkeypatch.setattr(actors, "_ReplicaActor", cluster)
+    monkeypatch.setattr(actors, "find", lambda replica: cluster.replicas[replica.status.id])
+    monkeypatch.setattr(actors, "kill", lambda replica: cluster.killed.append(replica.status.id))
+    return cluster
+
+
+def order(name="m", revision=None, **options):
+    settings = ModelSettings(name=name, source="source", **options)
+    return Order(repr(settings), settings, None, revision)
+
+
+async def start():
+    controller = Controller.__new__(Controller)
+    await controller.__init__(embedded=True)
+    return controller
+
+
+def run(scenario):
+    async def main():
+        async with asyncio.timeout(60):
+            await scenario(await start())
+
+    asyncio.run(main())
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+
+
+async def card(controller):
+    [version] = (await controller.watch("frontend", 0, set())).versions
+    return version.card
+
+
+def test_a_replica_outlives_a_broken_connection_but_not_for_longer_than_hang_timeout(cluster):
+    async def scenario(controller):
+        await controller.load(order(hang_timeout=2))
+        replica = cluster.replicas["m-1"]
+        replica.outages, reports = 2, replica.reports
+        await until(lambda: replica.reports > reports + 1 or cluster.killed)
+        assert not cluster.killed
+        replica.outages = 10**6
+        await until(lambda: cluster.killed)
+
+    run(scenario)
+
+
+def test_a_step_of_the_wall_clock_kills_no_replica_and_takes_no_stamp_back(cluster, monkeypatch):
+    async def scenario(controller):
+        stamp = await controller.load(order())
+        replica, now = cluster.replicas["m-1"], time.time()
+        answering = asyncio.Event()
+        replica.report = remote(lambda seen: answering.wait())  # As an idle replica's call waits.
+        await asyncio.sleep(0.1)
+        monkeypatch.setattr(time, "time", lambda: now + 86_400)
+        await asyncio.sleep(1.5)
+        assert not cluster.killed
+
+        monkeypatch.setattr(time, "time_ns", lambda: int(now - 86_400) * 10**9)
+        restarted = await start()
+        assert (await restarted.watch("frontend", stamp, set())).stamp > stamp
+
+    run(scenario)
+
+
+def test_a_version_promises_the_least_context_and_later_replicas_are_held_to_it(cluster):
+    async def scenario(controller):
+        cluster.contexts = [4096, 1024, 2048, 512]
+        await controller.load(order(replicas=3))
+        assert await card(controller) == b"1024"
+        await controller.scale("m", 4)
+        assert cluster.replicas["m-4"].spec.settings.max_context == 1024
+        assert not cluster.killed
+
+    run(scenario)
+
+
+def test_a_replica_with_less_context_than_frontends_were_told_never_serves(cluster):
+    async def scenario(controller):
+        cluster.contexts = [4096, 1024]
+        await controller.load(order(revision=0, replicas=0))
+        with pytest.raises(
+            FailedPrecondition, match="context of 1,024 tokens, and the model serves 4,096"
+        ):
+            await controller.scale("m", 2)
+        assert (await card(controller), cluster.killed) == (b"4096", ["m-2"])
+
+    run(scenario)
+
+
+def test_replicas_share_their_node_with_other_models_but_not_with_their_old_version(cluster):
+    async def scenario(controller):
+        orders = [order("a", 0), order("b", 0, replicas=2)]
+        await controller.announce(orders)
+        await asyncio.gather(*map(controller.load, orders))
+        await controller.load(order("a", scheme="w8"))
+        shares = {id: replica.spec.neighbours for id, replica in cluster.replicas.items()}
+        assert shares == {"a-1": 3, "b-1": 3, "b-2": 3, "a-2": 3}
+
+    run(scenario)
