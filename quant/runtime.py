@@ -9,7 +9,7 @@ from torch import nn
 from quant import system
 from quant.backends.choose import choose
 from quant.cache import ModelCache
-from quant.compile.cuda_graphs import graphs_for
+from quant.compile.choose import graphs_for
 from quant.compile.graphs import Compilation, Graphs
 from quant.errors import RuntimeLostError
 from quant.events import Emit, discard
@@ -37,9 +37,15 @@ class Runtime:
         self._caches.append(ModelCache(self.options.cache_dir, identity))
         return self._caches[-1]
 
-    def compile(self, modules: Sequence[nn.Module], cache: ModelCache, buckets: int) -> Graphs:
-        """`modules` as a chain of graphs, for about `buckets` shapes."""
-        return graphs_for(modules, self._compilation, cache.graphs, buckets)
+    def compile(
+        self,
+        modules: Sequence[nn.Module],
+        cache: ModelCache,
+        buckets: Sequence[int],
+        row_inputs: int = 0,
+    ) -> Graphs:
+        """`modules` as a chain of graphs. See `graphs_for`."""
+        return graphs_for(modules, self._compilation, cache.graphs, buckets, row_inputs)
 
     def mark_ready(self) -> None:
         """Ends warm-up: from here on a compile is a recompile."""

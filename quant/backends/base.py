@@ -1,12 +1,12 @@
 """The operators that models are made of. `reference` defines their right answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quant.layers import Layer
@@ -58,6 +58,7 @@ class AttentionShape:
     window: int  # Tokens that a query sees, itself included; 0 is all.
     scale: float
     eps: float  # Of the query and key norms.
+    soft_cap: float = 0.0  # Scores become cap * tanh(score / cap); 0 is none.
 
 
 class PagedAttention(nn.Module, ABC):
@@ -92,7 +93,8 @@ class KernelCompile(NamedTuple):
 
 
 class Backend(ABC):
-    """Its methods that take tensors are traced into graphs."""
+    """Its methods that take tensors are traced into graphs. Those with a body here are left to
+    Inductor by a back end that has no kernel for them."""
 
     name: str
     instruction_set: str
@@ -103,6 +105,9 @@ class Backend(ABC):
     device = torch.device("cpu")
     dtype = torch.float32  # Of the values between operators.
     captures = False  # Whether its operators can be replayed as a CUDA graph.
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({self.instruction_set})"
 
     @abstractmethod
     def linear(self, layer: Layer) -> Linear: ...
@@ -120,16 +125,19 @@ class Backend(ABC):
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
-    def encoder_stack(self, blocks: Sequence[nn.Module], heads: int) -> nn.Module | None:
-        """These `vision.Block`s, which keep all their tokens, as one operator, if there is one."""
-        return None
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(x.dtype)
 
-    def decoder_stack(self, blocks: Sequence[nn.Module], rope: Tensor | None) -> nn.Module | None:
-        """A `decoder.Run` of these blocks as one operator, if there is one."""
-        return None
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
+
+    def mean(self, x: Tensor) -> Tensor:
+        """[images, tokens, width] -> [images, width]"""
+        # A running sum has one order in any batch. A compiled mean() does not.
+        return (x.float().cumsum(1)[:, -1] / x.shape[1]).to(x.dtype)
 
     def compile_arguments(self) -> dict[str, Any]:
-        """`backend` and Inductor's `options`, for torch.compile."""
+        """`backend` for torch.compile, and `options` if that ends in Inductor."""
         return {"backend": "inductor", "options": {}}
 
     def building_kernels(self, tune: bool) -> AbstractContextManager[list[KernelCompile]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quant import system
 from quant.backends.base import Backend, Linear
-from quant.backends.reference import ReferenceBackend, ReferenceLinear
+from quant.backends.reference import ReferenceBackend, ReferenceLinear, opaque
 from quant.errors import BackendError
 from quant.layers import Layer
 
@@ -54,8 +54,8 @@ _packed: dict[int, _Packed] = {}
 _keys = itertools.count()
 
 
-@torch.library.custom_op("warmserve::onednn_product", mutates_args=())
-def _product(codes: Tensor, key: Tensor, rows: int, zero_point: int) -> Tensor:
+@opaque(lambda codes, key, rows, _: codes.new_empty(len(codes), rows, dtype=torch.float32))
+def _onednn_matmul(codes: Tensor, key: Tensor, rows: int, zero_point: int) -> Tensor:
     packed = _packed[int(key)]
     product: Tensor = torch.ops.onednn.qlinear_pointwise(
         *(codes, 1.0, zero_point),
@@ -65,11 +65,6 @@ def _product(codes: Tensor, key: Tensor, rows: int, zero_point: int) -> Tensor:
         *("none", [], ""),
     )
     return product
-
-
-@_product.register_fake
-def _(codes: Tensor, key: Tensor, rows: int, zero_point: int) -> Tensor:
-    return codes.new_empty(len(codes), rows, dtype=torch.float32)
 
 
 class OnednnLinear(ReferenceLinear):
@@ -114,7 +109,9 @@ class OnednnLinear(ReferenceLinear):
 
     def product(self, x: Tensor) -> Tensor:
         codes = (x + self.zero_point).to(self.operand_dtype).reshape(-1, x.shape[-1])
-        return _product(codes, self.key, self.rows, self.zero_point).view(*x.shape[:-1], self.rows)
+        return _onednn_matmul(codes, self.key, self.rows, self.zero_point).view(
+            *x.shape[:-1], self.rows
+        )
 
     @property
     def weight_bytes(self) -> int:

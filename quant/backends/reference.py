@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,8 @@ from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Linear, Pag
 from quant.layers import Activation, Int4Codes, Layer
 from quant.rotation import RUN, mix, rotate
 
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "gelu": F.gelu,
@@ -21,6 +23,19 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
 }
+
+
+def opaque(fake: Callable[..., Tensor]) -> Callable[[Function], Function]:
+    """Keeps a function that reads its tensors' values out of the graph, as an operator whose result
+    is like `fake`'s. An eager call goes round the operator, which would import the compiler."""
+
+    def register(function: Any) -> Any:
+        name = f"warmserve::{function.__name__.lstrip('_')}"
+        operator = torch.library.custom_op(name, function, mutates_args=())
+        operator.register_fake(fake)
+        return lambda *args: (operator if torch.compiler.is_compiling() else function)(*args)
+
+    return register
 
 
 def quantize_tokens(x: Tensor, limit: int, steps: int = 1) -> tuple[Tensor, Tensor]:
@@ -106,7 +121,7 @@ class ReferenceLinear(Linear):
         return rows[:, : self.in_features].contiguous()
 
 
-@torch.library.custom_op("warmserve::paged_attention", mutates_args=())
+@opaque(lambda qkv, cache, *_: qkv.new_empty(len(qkv), qkv.shape[1] - cache[0, 0].numel()))
 def _paged_attention(
     qkv: Tensor,
     cache: Tensor,  # float16 [blocks, BLOCK_SIZE, 2, kv_heads, head_dim]
@@ -152,11 +167,6 @@ def _paged_attention(
             enable_gqa=True,
         )[0].transpose(0, 1)
     return out.flatten(1)
-
-
-@_paged_attention.register_fake
-def _(qkv: Tensor, cache: Tensor, *rest: Any) -> Tensor:
-    return qkv.new_empty(len(qkv), qkv.shape[1] - 2 * cache.shape[-2] * cache.shape[-1])
 
 
 def _turn(x: Tensor, angles: Tensor) -> Tensor:

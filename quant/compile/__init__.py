@@ -1,1 +1,1 @@
-"""Warm compilation: whole graphs, one for each shape, with lean guards."""
+"""Warm compilation: whole graphs, with lean guards, ready before traffic."""

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from quant.compile import torch_private
-from quant.compile.graphs import GUARD_SAMPLE_PERIOD, Compilation, Graphs, describe
+from quant.compile.dynamo import DynamoGraphs, shapes_of
+from quant.compile.graphs import GUARD_SAMPLE_PERIOD, Compilation, describe
 from quant.errors import ModelError
 from quant.events import GuardsTimed, Recompiled
 from quant.sealed import SealedFolder
@@ -22,7 +23,7 @@ class _Capture(NamedTuple):
     output: Any  # and what it writes, in memory that all buckets share.
 
 
-class CudaGraphs(Graphs):
+class CudaGraphs(DynamoGraphs):
     """Inputs may be on the CPU, and outputs are the caller's to keep: both are copied.
 
     The copy from pinned memory is asynchronous, so leave such an input alone until the output has
@@ -34,7 +35,7 @@ class CudaGraphs(Graphs):
         modules: Sequence[nn.Module],
         compilation: Compilation,
         cache: SealedFolder,
-        buckets: int,
+        buckets: Sequence[int],
     ) -> None:
         super().__init__(modules, compilation, cache, buckets)
         self._device = compilation.backend.device
@@ -43,7 +44,7 @@ class CudaGraphs(Graphs):
     @torch.inference_mode()
     def __call__(self, *inputs: Tensor) -> Any:
         start = time.perf_counter()
-        key = tuple([(tensor.shape, tensor.dtype) for tensor in inputs])
+        key = shapes_of(inputs)
         capture = self._captures.get(key)
         if capture is None:
             return self._first_call(key, inputs)
@@ -62,7 +63,7 @@ class CudaGraphs(Graphs):
         ]
         with self._building_kernels(inputs):
             output = super().__call__(*inputs)
-            if key in self._known:  # Otherwise it ran eagerly, and will again.
+            if key in self._warm:  # Otherwise it ran eagerly, and will again.
                 self._captures[key] = self._capture(inputs)
                 output = torch_private.map_tensors(Tensor.clone, output)  # It may view `inputs`.
         return output
@@ -71,7 +72,7 @@ class CudaGraphs(Graphs):
         graph = torch.cuda.CUDAGraph()
         try:
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                output = self._run(tuple(inputs))
+                output = self._run(inputs)
         except RuntimeError as error:
             raise ModelError(
                 f"The model cannot be captured as a CUDA graph ({str(error).splitlines()[0]}). "
@@ -93,10 +94,3 @@ class CudaGraphs(Graphs):
             names = ", ".join(dict.fromkeys(each.kernel for each in compiles))
             cause = f"no binary of {names} was loaded"
             self._compilation.emit(Recompiled("triton", seconds, cause, describe(inputs)))
-
-
-def graphs_for(
-    modules: Sequence[nn.Module], compilation: Compilation, cache: SealedFolder, buckets: int
-) -> Graphs:
-    kind = CudaGraphs if compilation.backend.captures else Graphs
-    return kind(modules, compilation, cache, buckets)

@@ -2,10 +2,12 @@
 
 import os
 import re
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -13,11 +15,16 @@ from unittest import mock
 
 import torch._dynamo
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
-from torch._dynamo.exc import Unsupported, UserError
+from torch._dynamo import mark_dynamic as mark_dynamic
+from torch._dynamo.exc import BackendCompilerFailed, Unsupported, UserError
 from torch._dynamo.utils import get_compilation_metrics
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_map_only
 
+from quant import system
+
 GRAPH_BREAKS = (Unsupported, UserError)
+BackendFailed = BackendCompilerFailed
 
 INDUCTOR_OPTIONS = {
     # The guards have checked the inputs, and our operators state their outputs truly.
@@ -37,6 +44,50 @@ _STATE_GUARDS = ("GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "TORCH
 class CompileRecord:
     seconds: float
     failed_guard: str | None  # None for a function's first compile.
+
+
+@cache
+def inductor_options() -> dict[str, Any]:
+    return INDUCTOR_OPTIONS | vector_options(system.cpu_features(), os.environ.get("CXX") or "g++")
+
+
+def vector_options(features: frozenset[str], compiler: str) -> dict[str, Any]:
+    """On a CPU with SVE2, Inductor builds for Armv9, which g++ 11 does not know. Its loops are then
+    left for the compiler to vectorize."""
+    probe = [compiler, "-march=armv9-a", "-fsyntax-only", "-xc++", os.devnull]
+    if "sve2" in features and subprocess.run(probe, capture_output=True, check=False).returncode:
+        return {"cpp.simdlen": 1}
+    return {}
+
+
+def inductor(
+    module: GraphModule, examples: Sequence[torch.Tensor], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """What the back end "inductor" makes of a graph."""
+    from torch._inductor import compile
+
+    return compile(module, list(examples), options)
+
+
+def example_of(node: Node) -> Any:
+    """Dynamo's stand-in for a node's value: a fake tensor, a size, or a tuple of them."""
+    return node.meta.get("example_value")
+
+
+def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For fake tensors, which have no addresses to compare."""
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def linear_form(size: int | torch.SymInt) -> tuple[int, int]:
+    """(a, b) of a size that is a + b * s, for one dynamic size s. Raises ValueError otherwise."""
+    if isinstance(size, int):
+        return size, 0
+    constant, term = size.node.expr.as_coeff_Add()
+    factor, symbol = term.as_coeff_Mul()
+    if term and not (symbol.is_Symbol and factor.is_Integer):
+        raise ValueError(f"the size {size}")
+    return int(constant), int(factor)
 
 
 def guards_on(argument: str, entries: Sequence[Any]) -> list[bool]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend
-from quant.compile.cuda_graphs import graphs_for
+from quant.compile.choose import graphs_for
 from quant.compile.graphs import Compilation, Graphs
 from quant.events import discard
 from quant.images import Preprocessing
@@ -84,7 +84,7 @@ def _parts(recipe: Recipe, scheme: Scheme, backend: Backend) -> LoadedParts:
 
 def _graphs(chain: Sequence[nn.Module], backend: Backend, cache_dir: Path) -> Graphs:
     folder = SealedFolder(cache_dir / "gpu_check")
-    return graphs_for(chain, Compilation(backend, discard, "compile"), folder, buckets=2)
+    return graphs_for(chain, Compilation(backend, discard, "compile"), folder, buckets=())
 
 
 def vit_b(backend: Backend, scheme: Scheme, cache_dir: Path, whole: bool = False) -> Graphs:

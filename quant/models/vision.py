@@ -54,7 +54,7 @@ class Stem(nn.Module):
         self.register_buffer("positions", parts.tensor("positions"))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        (rows, columns), patch, images = self.grid, self.patch, len(pixels)
+        (rows, columns), patch, images = self.grid, self.patch, pixels.shape[0]
         pixels = pixels[:, :, : rows * patch, : columns * patch].to(self.lead.dtype)
         patches = pixels.reshape(images, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
         x = self.project(patches.reshape(images, rows * columns, -1))
@@ -105,6 +105,4 @@ class Tail(nn.Module):
         return self.classifier(features).float(), embedding.float()
 
     def _mean(self, x: Tensor) -> Tensor:
-        # A running sum has one order in any batch. A compiled mean() does not.
-        patches = x[:, self.lead_tokens :]
-        return (patches.float().cumsum(1)[:, -1] / patches.shape[1]).to(x.dtype)
+        return self.backend.mean(x[:, self.lead_tokens :])

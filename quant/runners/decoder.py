@@ -61,13 +61,13 @@ class DecoderRunner:
             head = Head(config, parts, self._embed)
             blocks = [Block(config, parts, i, num_blocks) for i in range(config.num_layers)]
         self.weight_bytes = parts.weight_bytes
-        stack = runtime.backend.decoder_stack(blocks, rope)
-        runs = [stack] if stack else in_runs(blocks, rope)
-        # A CUDA graph takes the whole step. On a CPU one more graph costs more than it saves.
-        self._captured = runtime.backend.captures
-        chain = [self._embed, *runs] if self._captured else runs
-        self._body = runtime.compile(chain, cache, len(self.token_buckets))
-        self._head = runtime.compile([head], cache, len(self.head_buckets))
+        # A program or a CUDA graph takes the whole step. Otherwise one more graph to enter costs
+        # more than the embedding's Python.
+        self._whole = runtime.backend.captures or runtime.backend.name == "native"
+        chain = [self._embed] * self._whole + in_runs(blocks, rope)
+        self._body = runtime.compile(chain, cache, self.token_buckets, row_inputs=2)
+        self._head = runtime.compile([head], cache, self.head_buckets, row_inputs=1)
+        self.needs_padding = self._body.needs_padding
 
         # A step's description is written here in place, through numpy, which is quick at it.
         self._tokens = np.zeros(max_tokens, np.int32)
@@ -81,7 +81,7 @@ class DecoderRunner:
                     *(torch.from_numpy(a[:size]) for a in (self._tokens, self._positions)),
                     *whole,
                 ]
-                for size in self.token_buckets
+                for size in (self.token_buckets if self.needs_padding else range(max_tokens + 1))
             }
 
     def warm_tokens(self, bucket: int) -> None:
@@ -124,13 +124,13 @@ class DecoderRunner:
 
     @torch.inference_mode()
     def _step(self, bucket: int) -> Tensor:
-        if self._captured:
+        if self._whole:
             return self._body(*self._inputs[bucket])
         tokens, positions, *rest = [tensor.to(self._device) for tensor in self._inputs[bucket]]
         return self._body(self._embed(tokens, positions), positions, *rest)
 
     def _bucket(self, buckets: tuple[int, ...], count: int) -> int:
-        bucket = buckets[bisect_left(buckets, count)]
+        bucket = buckets[bisect_left(buckets, count)] if self.needs_padding else count
         if bucket > count:
             self._emit(Padded(bucket - count))
         return bucket

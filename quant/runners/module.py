@@ -29,7 +29,7 @@ class ModuleRunner:
         # keeps the folders of unrelated modules apart.
         shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
         cache = runtime.cache_for([type(module).__qualname__, shapes])
-        self._graphs = runtime.compile([module], cache, len(buckets))
+        self._graphs = runtime.compile([module], cache, buckets)
         held = [each for part in module.modules() for each in (vars(part), part._buffers)]
         self._as_loaded = [(each, dict(each)) for each in held]
 

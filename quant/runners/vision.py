@@ -20,12 +20,12 @@ class VisionRunner:
         self.preprocessing, self.class_scores = config.preprocessing, config.class_scores
         with load(source, runtime) as (parts, cache):
             blocks = [Block(config, parts, i, config.tokens) for i in range(config.num_layers - 1)]
-            body = runtime.backend.encoder_stack(blocks, config.heads) or nn.Sequential(*blocks)
-            model = nn.Sequential(Stem(config, parts), body, Tail(config, parts, pooling))
+            model = nn.Sequential(Stem(config, parts), *blocks, Tail(config, parts, pooling))
         self.weight_bytes = parts.weight_bytes
         # A CUDA graph copies its inputs to the GPU itself.
         self._device = "cpu" if runtime.backend.captures else runtime.device
-        self._graphs = runtime.compile([model], cache, len(buckets))
+        self._graphs = runtime.compile([model], cache, buckets, row_inputs=1)
+        self.needs_padding = self._graphs.needs_padding
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """float32 [N, 3, height, width] -> logits [N, classes], embedding [N, width]"""

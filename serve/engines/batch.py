@@ -27,11 +27,15 @@ class BatchModel(Protocol):
     @property
     def weight_bytes(self) -> int: ...
 
+    @property
+    def needs_padding(self) -> bool:
+        """Whether `forward` takes only full buckets."""
+
     def write(self, row: Row, slots: Sequence[Array]) -> None:
         """Put a row in its slot of each input. Raises InputError."""
 
     def forward(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Run one full bucket."""
+        """Run the rows of one bucket."""
 
     def check(self, outputs: Row) -> Row | ServeError:
         """One row's answer, or why it has none."""
@@ -54,8 +58,8 @@ class BatchEngine:
         # Every bucket is a view of the same buffers, so no call allocates or faults in its input.
         self._buffers = [np.zeros((buckets[-1], *spec.shape), spec.dtype) for spec in model.inputs]
         self._inputs = {
-            bucket: [torch.from_numpy(buffer[:bucket]) for buffer in self._buffers]
-            for bucket in buckets
+            rows: [torch.from_numpy(buffer[:rows]) for buffer in self._buffers]
+            for rows in (buckets if model.needs_padding else range(buckets[-1] + 1))
         }
 
     def warm(self) -> None:
@@ -120,7 +124,9 @@ class BatchEngine:
         count = len(rows)
         for index, row in enumerate(rows):
             self._model.write(row, [buffer[index, ...] for buffer in self._buffers])
-        if count < bucket:
+        if not self._model.needs_padding:
+            bucket = count
+        elif count < bucket:
             # Copies of a real row: what an earlier batch left here may be what made it fail.
             for buffer in self._buffers:
                 buffer[count:bucket] = buffer[0]

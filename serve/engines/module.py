@@ -22,6 +22,8 @@ _DTYPES = ("bool", *_INTEGERS, "float16", "float32", "float64")
 class ModuleModel:
     """Every input and output has the batch as its first dimension, and rows are independent."""
 
+    needs_padding = True
+
     def __init__(
         self, settings: ModelSettings, runtime: Runtime, buckets: Sequence[int], max_batch: int
     ) -> None:

@@ -22,6 +22,7 @@ class VisionModel:
         )
         self.inputs = (TensorSpec((3, preprocessing.height, preprocessing.width), "float32"),)
         self.weight_bytes = runner.weight_bytes
+        self.needs_padding = runner.needs_padding
         self._runner = runner
         self._picture_shape = (preprocessing.height, preprocessing.width, 3)
 

@@ -22,6 +22,7 @@ from quant.sealed import SealedFolder
 from quant.source import Source
 from tests import tiny
 
+CODE = (".cpp", ".so", ".program")
 PIXELS = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
 
@@ -125,25 +126,38 @@ def test_an_unwritable_cache_gets_one_line(tiny_vit, own_cache):
         start(tiny_vit, own_cache)
 
 
+def warm_only(folder, vit):
+    """The command that warms a program and a graph of Inductor's, with settings that no other test
+    serves, so that their entries are ours to damage."""
+    module = "{factory: 'torch.nn:Softplus', inputs: [{shape: [5]}]}"
+    (config := folder / "config.yaml").write_text(
+        f"models:\n  vit: {{source: {vit}, skip: patches}}\n  module: {module}"
+    )
+    settings = ["--backend=native", "--scheme=w8", "--max-batch=1"]
+    return [sys.executable, "-m", "serve", "run", "--config", config, "--warm-only", *settings]
+
+
+def code_in(*folders):
+    files = (path for folder in folders for path in folder.rglob("*"))
+    return {path: path.stat().st_mtime_ns for path in files if path.suffix in CODE}
+
+
 def test_a_restart_generates_no_code_and_damaged_code_is_rebuilt(tiny_vit, tmp_path):
     def restart(**environment):
-        command = [sys.executable, "-m", "serve", "run", tiny_vit, "--warm-only", "--max-batch=1"]
-        # Settings that no other test serves, so that this entry is ours to damage.
-        command += ["--backend=native", "--scheme=w8", "--skip=patches"]
-        subprocess.run(command, check=True, env=os.environ | environment)
-        files = (path for path in graphs.rglob("*") if path.suffix in (".cpp", ".so"))
-        return {path: path.stat().st_mtime_ns for path in files}
+        subprocess.run(warm_only(tmp_path, tiny_vit), check=True, env=os.environ | environment)
+        return code_in(entry.graphs.path, module.graphs.path)
 
+    module = Runtime(LoadOptions("w8", "native")).cache_for(["Softplus", []])
     runtime = Runtime(LoadOptions("w8", "native", skip=("patches",)))
     with load(Source.open(tiny_vit), runtime) as (_, entry):
-        graphs = entry.graphs.path
-    generated = restart()
+        generated = restart()
     assert restart(TMPDIR=str(tmp_path)) == generated  # As in a new container.
     assert not list(tmp_path.rglob("*.gch"))
-    library = next(path for path in generated if path.suffix == ".so")
-    library.write_bytes(library.read_bytes()[:1000])
+    damaged = [next(path for path in generated if path.suffix == kind) for kind in CODE[1:]]
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[:1000])
     assert restart().keys() == generated.keys()
-    assert library.stat().st_size > 1000
+    assert all(path.stat().st_size > 1000 for path in damaged)
 
 
 def read_only(folder, *command):
@@ -154,15 +168,14 @@ def read_only(folder, *command):
 
 def test_a_warm_cache_serves_from_a_read_only_file_system(tiny_vit, cache_dir, tmp_path):
     def generated(folder):
-        return {path.name for path in folder.rglob("*") if path.suffix in (".cpp", ".so")}
+        return {path.name for path in code_in(folder)}
 
     if not shutil.which("unshare") or subprocess.call(read_only(tmp_path, "true")):
         pytest.skip("this user cannot make a mount")
-    warm = [sys.executable, "-m", "serve", "run", "--warm-only", "--max-batch=1"]
-    warm += ["--backend=native", "--scheme=w8", "--skip=patches"]
-    subprocess.run([*warm, tiny_vit], check=True)
+    subprocess.run(warm_only(tmp_path, tiny_vit), check=True)
     # An image's files have new inodes, so no digest is remembered.
-    command = read_only(cache_dir, *warm, shutil.copytree(tiny_vit, tmp_path / "copy"))
+    copy = shutil.copytree(tiny_vit, tmp_path / "copy")
+    command = read_only(cache_dir, *warm_only(tmp_path, copy))
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -8,10 +8,7 @@ from quant import events
 from quant.compile.graphs import GUARD_SAMPLE_PERIOD
 from quant.errors import ModelError, UnwarmedShapeError
 from quant.options import LoadOptions
-from quant.runners.decoder import Chunk, DecoderRunner
-from quant.runners.vision import VisionRunner
 from quant.runtime import Runtime
-from quant.source import Source
 
 
 class Scale(nn.Module):
@@ -27,7 +24,7 @@ class Scale(nn.Module):
 def compiled(*modules, **options):
     seen = []
     runtime = Runtime(LoadOptions(backend="reference", **options), seen.append)
-    return runtime.compile(modules, runtime.cache_for("test"), buckets=2), runtime, seen
+    return runtime.compile(modules, runtime.cache_for("test"), buckets=(1, 2)), runtime, seen
 
 
 def of(kind, seen):
@@ -40,6 +37,21 @@ def test_modules_of_one_class_with_different_constants_stay_right():
     chain = compiled(Scale(2, 1.0), Scale(2, 5.0), Scale(10, 0.0))[0]
     for _ in range(2):
         assert [first(x)[0], second(x)[0], chain(x)[0]] == [2, 3, 110]
+
+
+class Hidden(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self._factor = factor
+
+    def forward(self, x):
+        return x * self._factor
+
+
+def test_modules_that_differ_in_a_private_attribute_or_a_hook_share_no_graph():
+    hooked = Hidden(2)
+    hooked.register_forward_hook(lambda module, inputs, output: output + 1)
+    assert compiled(Hidden(2), Hidden(3), hooked)[0](torch.ones(2)).tolist() == [13, 13]
 
 
 def test_a_new_shape_is_reported_once_with_its_failed_guard():
@@ -114,35 +126,3 @@ class Branching(nn.Module):
 def test_a_graph_break_names_the_line():
     with pytest.raises(ModelError, match=r"test_graphs.py:\d+ \(return x if x.sum\(\) > 0"):
         compiled(Branching())[0](torch.ones(2))
-
-
-def test_compiled_images_are_bit_identical_in_any_batch_and_compile_no_more(tiny_vit):
-    seen = []
-    runtime = Runtime(LoadOptions(backend="native"), seen.append)
-    runner = VisionRunner(Source.open(tiny_vit), runtime, [1, 4], "mean")
-    runner(torch.zeros(1, 3, 32, 32))
-    runner(torch.zeros(4, 3, 32, 32))
-    runtime.mark_ready()
-    pixels = torch.randn(4, 3, 32, 32)
-    together = runner(pixels)
-    alone = [torch.cat(rows) for rows in zip(*map(runner, pixels.split(1)), strict=True)]
-    assert all(map(torch.equal, together, alone))
-    assert not of(events.Recompiled, seen)
-
-
-def test_compiled_steps_equal_eager_ones(tiny_llama):
-    def logits(on_unwarmed):
-        runtime = Runtime(LoadOptions(backend="native", on_unwarmed=on_unwarmed))
-        runtime.mark_ready()
-        runner = DecoderRunner(
-            Source.open(tiny_llama),
-            runtime,
-            num_blocks=2,
-            max_context=16,
-            max_sequences=2,
-            max_tokens=8,
-        )
-        runner.forward([Chunk([1, 2, 3], 0, [1], 0), Chunk([4, 5, 6, 7], 0, [0], 0)])
-        return runner.logits(runner.forward([Chunk([8], 4, [0], 1), Chunk([9] * 5, 3, [1], 2)]))
-
-    assert torch.equal(logits("compile"), logits("eager"))

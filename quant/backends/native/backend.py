@@ -1,17 +1,19 @@
-"""The native kernels behind the operator contract."""
+"""The native kernels behind the operator contract.
 
-from collections.abc import Sequence
+Each operator takes contiguous tensors, and last the shape of its output.
+"""
+
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from quant import system
 from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Linear, PagedAttention, Step
 from quant.backends.native import build
 from quant.backends.native.pack import Target, features_of, pack
-from quant.backends.native.stacks import DecoderStack, EncoderStack
 from quant.errors import BackendError
 from quant.layers import Layer
 from quant.options import default_cache_dir
@@ -26,10 +28,12 @@ class NativeLinear(Linear):
         self.register_buffer("packed", packed)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.linear_op(x, self.packed, residual, self.out_features)
+        added = None if residual is None else residual.contiguous()
+        shape = (*x.shape[:-1], self.out_features)
+        return self.linear_op(x.contiguous(), self.packed, added, shape)
 
     def lookup(self, ids: Tensor) -> Tensor:
-        return self.lookup_op(ids, self.packed)
+        return self.lookup_op(ids, self.packed, (*ids.shape, self.in_features))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Operators cannot be pickled, and another process has yet to load them.
@@ -58,15 +62,9 @@ class NativePagedAttention(PagedAttention):
     def forward(self, qkv: Tensor, step: Step, rope: Tensor | None) -> Tensor:
         shape = self.shape
         return self.op(
-            qkv,
-            self.cache,
-            *step,
-            rope,
-            self.qk_norm,
-            shape.heads,
-            shape.window,
-            shape.scale,
-            shape.eps,
+            *(qkv, self.cache, *step, rope, self.qk_norm),
+            *(shape.heads, shape.window, shape.scale, shape.eps, shape.soft_cap),
+            (qkv.shape[0], shape.heads * shape.head_dim),
         )
 
 
@@ -77,10 +75,10 @@ class NativeBackend(Backend):
         best = build.runnable(system.architecture(), system.cpu_features())[0]
         self.instruction_set = instruction_set or best
         first_use = build.load(self.instruction_set, cache_dir)
-        self._ops = getattr(torch.ops, f"warmserve_{self.instruction_set}")
+        self.ops = getattr(torch.ops, f"warmserve_{self.instruction_set}")
         if first_use:
-            _register_shapes(self._ops)
-        self._target = Target(*self._ops.target())
+            _register_shapes(self.ops)
+        self._target = Target(*self.ops.target())
         self.activation_limit = self._target.activation_limit
         self.activation_steps = self._target.activation_steps
 
@@ -89,7 +87,7 @@ class NativeBackend(Backend):
         return pack(layer, self._target)
 
     def from_packed(self, packed: Tensor) -> Linear:
-        return NativeLinear(self._ops, packed)
+        return NativeLinear(self.ops, packed)
 
     def linear(self, layer: Layer) -> Linear:
         return self.from_packed(self.pack(layer))
@@ -97,40 +95,41 @@ class NativeBackend(Backend):
     def paged_attention(
         self, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None
     ) -> PagedAttention:
-        return NativePagedAttention(self._ops, shape, num_blocks, qk_norm)
+        return NativePagedAttention(self.ops, shape, num_blocks, qk_norm)
 
     def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
-        return self._ops.attention.default(qkv, heads, queries)
+        return self.ops.attention.default(qkv, heads, (qkv.shape[0], queries, qkv.shape[2] // 3))
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return self._ops.layer_norm.default(x, weight, bias, eps)
+        return self.ops.layer_norm.default(x.contiguous(), weight, bias, eps, x.shape)
 
-    def encoder_stack(self, blocks: Sequence[nn.Module], heads: int) -> nn.Module | None:
-        return EncoderStack(self._ops, blocks, heads) if blocks else None
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.ops.rms_norm.default(x.contiguous(), weight, eps, x.shape)
 
-    def decoder_stack(self, blocks: Sequence[nn.Module], rope: Tensor | None) -> nn.Module:
-        return DecoderStack(self._ops, blocks, rope)
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self.ops.soft_cap.default(x, cap, x.shape)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.ops.mean.default(x.contiguous(), (x.shape[0], x.shape[2]))
 
     def compile_arguments(self) -> dict[str, Any]:
+        from quant.backends.native.compiler import compile_graph  # It imports torch's compiler.
+
         # Small loops between our operators are not worth waking OpenMP's threads beside our own.
-        return {"backend": "inductor", "options": {"cpp.min_chunk_size": 1 << 20}}
+        options = {"cpp.min_chunk_size": 1 << 20}
+        return {"backend": partial(compile_graph, self.ops), "options": options}
 
 
 def _register_shapes(ops: Any) -> None:
     """Tells the compiler what each operator returns."""
 
-    @torch.library.register_fake(ops.linear.default)
-    def _(x: Tensor, packed: Tensor, residual: Tensor | None, out_features: int) -> Tensor:
-        return x.new_empty(*x.shape[:-1], out_features)
+    def empty(x: Tensor, *rest: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        return x.new_empty(rest[-1], dtype=dtype)
 
-    for op in (ops.layer_norm, ops.encoder_stack, ops.decoder_stack):
-        torch.library.register_fake(op.default, lambda x, *rest: x.new_empty(x.shape))
-
-    @torch.library.register_fake(ops.attention.default)
-    def _(qkv: Tensor, heads: int, queries: int) -> Tensor:
-        return qkv.new_empty(len(qkv), queries, qkv.shape[2] // 3)
-
-    @torch.library.register_fake(ops.paged_attention.default)
-    def _(qkv: Tensor, cache: Tensor, *rest: Any) -> Tensor:
-        heads = rest[5]
-        return qkv.new_empty(len(qkv), qkv.shape[1] // (heads + 2 * cache.shape[1]) * heads)
+    for name in ops.operators():
+        if hasattr(ops, name):
+            dtype = torch.int32 if name == "top_k" else torch.float32
+            torch.library.register_fake(getattr(ops, name).default, partial(empty, dtype=dtype))
+    torch.library.register_fake(
+        ops.run_inline.default, lambda code, inputs, rows, size: empty(inputs[0], size)
+    )

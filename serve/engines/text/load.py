@@ -63,7 +63,7 @@ def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecyc
         block_size=BLOCK_SIZE,
         max_sequences=max_sequences,
         max_tokens=settings.max_step_tokens,
-        buckets=() if on_gpu else tuple(runner.token_buckets),
+        buckets=tuple(runner.token_buckets) if runner.needs_padding and not on_gpu else (),
         prefix_cache=settings.prefix_cache,
     )
     return TextEngine(

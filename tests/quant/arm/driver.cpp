@@ -1,64 +1,58 @@
-// The native kernels as a program without torch, so that an emulator can run them.
+// The native operators as a program without torch, so that an emulator can run them.
 //
-//   driver target | linear ARGUMENT... | dense ARGUMENT... | paged ARGUMENT...
+//   driver target | OPERATOR OUTPUT ARGUMENT...
 //
-// The arguments are those of kernels.h, in its order. An array is a file, which is mapped and so
-// can be written, or "-" for none.
+// A tensor is FILE:DTYPE:SIZE:SIZE..., where the file is mapped and so can be written, or "-" for
+// none. Any other argument is a number.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <string_view>
 
 #include "kernels.h"
+#include "operators.h"
 
-namespace {
+using namespace warmserve;
 
-constexpr int kThreads = 2;
-
-// Converts to whatever the kernel takes.
-struct Argument {
-  const char* text;
-
-  operator int() const { return std::atoi(text); }
-  operator float() const { return std::strtof(text, nullptr); }
-
-  template <typename T>
-  operator T*() const {
-    if (std::string_view(text) == "-") return nullptr;
-    const int file = open(text, O_RDWR);
-    void* bytes =
-        mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (bytes == MAP_FAILED) {
-      std::perror(text);
-      std::exit(1);
-    }
-    return static_cast<T*>(bytes);
+static Operand read_tensor(char* text) {
+  Operand tensor;
+  if (std::string_view(text) == "-") return tensor;
+  const int file = open(std::strtok(text, ":"), O_RDWR);
+  tensor.data =
+      mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  require(tensor.data != MAP_FAILED, "cannot map ", text);
+  tensor.dtype = Dtype(std::atoi(std::strtok(nullptr, ":")));
+  tensor.rank = 0;
+  while (const char* size = std::strtok(nullptr, ":"))
+    tensor.sizes[tensor.rank++] = std::atoi(size);
+  for (int64_t dim = tensor.rank - 1, stride = 1; dim >= 0; stride *= tensor.sizes[dim--]) {
+    tensor.strides[dim] = stride;
   }
-};
+  return tensor;
+}
 
-}  // namespace
-
-int main(int, char** argv) {
-  using namespace warmserve;
-  const std::string_view command = argv[1];
-  const auto at = [&](int index) { return Argument{argv[2 + index]}; };
-  if (command == "target") {
+int main(int argc, char** argv) {
+  const std::string_view name = argv[1];
+  if (name == "target") {
     const Target built = target();
     std::printf("%s %d %d %d %d %d\n", built.name, built.panel_width, built.activation_limit,
                 built.activation_offset, built.stripes, built.activation_steps);
-  } else if (command == "linear") {
-    const Layer* layer = at(0);
-    linear(*layer, at(1), at(2), at(3), int(at(4)), kThreads);
-  } else if (command == "dense") {
-    attend(DenseAttention{at(0), at(1), at(2), at(3), at(4), at(5), at(6)}, kThreads);
-  } else if (command == "paged") {
-    attend(PagedAttention{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9),
-                          at(10), at(11), at(12), at(13), at(14), at(15), at(16)},
-           kThreads);
-  } else {
-    return 2;
+    return 0;
   }
+  Call call = {.output = read_tensor(argv[2]), .threads = 2};
+  Operand* input = call.inputs;
+  double* constant = call.constants;
+  for (char* argument : std::span(argv + 3, argv + argc)) {
+    if (std::strchr(argument, ':') || std::string_view(argument) == "-") {
+      *input++ = read_tensor(argument);
+    } else {
+      *constant++ = std::atof(argument);
+    }
+  }
+  std::ranges::find(operators(), name, &Operator::name)->run(call);
 }

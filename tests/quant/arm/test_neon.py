@@ -10,13 +10,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torch._inductor.cpu_vec_isa
 
 from quant.backends.base import AttentionShape
 from quant.backends.check import check
 from quant.backends.native import build
 from quant.backends.native.backend import NativeBackend
 from quant.backends.native.pack import Target
+from quant.backends.native.program import DTYPES
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend
+from quant.compile.torch_private import vector_options
 from quant.layers import Layer, Norm
 from quant.schemes import quantize_layer
 from tests.quant.test_backends import SCHEMES, attend_in_chunks
@@ -34,45 +37,34 @@ class Emulated(NativeBackend):
         self.instruction_set, *numbers = self.run("target").split()
         self._target = Target(*map(int, numbers))
         self.activation_limit = self._target.activation_limit
-        operators = {"linear": self._linear, "attention": self._dense, "lookup": None}
-        operators["paged_attention"] = self._paged
-        self._ops = SimpleNamespace(
-            **{name: SimpleNamespace(default=run) for name, run in operators.items()}
-        )
+        self.ops = self
 
-    def run(self, *arguments):
+    def __getattr__(self, name):
+        def operator(*arguments):
+            *arguments, shape = arguments
+            output = torch.full(shape, torch.nan)
+            output = output.int() if name == "top_k" else output
+            self.run(name, output, *arguments)
+            return output
+
+        return SimpleNamespace(default=operator)
+
+    def run(self, name, *arguments):
         """Tensors travel as files, and come back as the driver left them."""
         words, files = [], {}
         for index, argument in enumerate(arguments):
             if isinstance(argument, torch.Tensor):
-                files[word := self._folder / str(index)] = argument.numpy()
-                files[word].tofile(word)
+                files[file := self._folder / str(index)] = argument.numpy()
+                files[file].tofile(file)
+                words.append(
+                    ":".join(map(str, [file, DTYPES.index(argument.dtype), *argument.shape]))
+                )
             else:
-                word = "-" if argument is None else str(argument)
-            words.append(word)
-        printed = subprocess.check_output([*self._command, *words], text=True, timeout=120)
+                words.append("-" if argument is None else str(float(argument)))
+        printed = subprocess.check_output([*self._command, name, *words], text=True, timeout=120)
         for file, array in files.items():
             array[...] = np.fromfile(file, array.dtype).reshape(array.shape)
         return printed
-
-    def _linear(self, x, packed, residual, out_features):
-        y = torch.full((len(x), out_features), torch.nan)
-        self.run("linear", packed, x, residual, y, len(x))
-        return y
-
-    def _dense(self, qkv, heads, queries):
-        images, tokens, width = len(qkv), qkv.shape[1], qkv.shape[2] // 3
-        out = torch.full((images, queries, width), torch.nan)
-        self.run("dense", qkv, out, images, tokens, queries, heads, width // heads)
-        return out
-
-    def _paged(self, qkv, cache, positions, starts, tables, rope, qk_norm, heads, *rest):
-        kv_heads = cache.shape[1]
-        head_dim = qkv.shape[1] // (heads + 2 * kv_heads)
-        out = torch.full((len(qkv), heads * head_dim), torch.nan)
-        arrays = (qkv, out, cache, positions, starts, tables, rope, qk_norm)
-        self.run("paged", *arrays, len(qkv), *tables.shape, heads, kv_heads, head_dim, *rest)
-        return out
 
 
 @pytest.fixture(scope="module")
@@ -140,3 +132,15 @@ def test_paged_attention_however_it_is_chunked(neon, shape):
     expected = attend_in_chunks(ReferenceBackend(), shape, qkv, [70])
     torch.testing.assert_close(whole, expected, atol=2e-3, rtol=0)
     assert torch.equal(attend_in_chunks(neon, shape, qkv, [37, 2, 1, 16]), whole)
+
+
+def test_inductor_builds_for_sve2_only_with_a_compiler_that_can(drivers, tmp_path):
+    sve2 = frozenset({"asimddp", "sve", "sve2", "bf16"})
+    assert vector_options(sve2, COMPILER) == {}
+    # Like g++ 11, this one knows no Armv9.
+    old = tmp_path / "g++"
+    old.write_text(f'#!/bin/sh\nexec {COMPILER} $(echo "$@" | sed s/armv9/unknown/)\n')
+    old.chmod(0o755)
+    assert vector_options(sve2 - {"sve2"}, str(old)) == {}
+    with torch._inductor.config.patch(vector_options(sve2, str(old))):
+        assert not torch._inductor.cpu_vec_isa.pick_vec_isa().build_arch_flags()

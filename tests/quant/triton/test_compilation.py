@@ -87,7 +87,7 @@ def test_a_kernel_compiled_for_a_request_is_a_recompile(tmp_path):
 
     seen = []
     compilation = Compilation(Compiling(), seen.append, "eager", ready=True)
-    CudaGraphs([torch.nn.ReLU()], compilation, SealedFolder(tmp_path), 1)(torch.ones(3))
+    CudaGraphs([torch.nn.ReLU()], compilation, SealedFolder(tmp_path), [3])(torch.ones(3))
     cause = "no binary of _prepare, _many_rows was loaded"
     assert seen[-1] == events.Recompiled("triton", 1.5, cause, "float32[3]")
 
@@ -102,7 +102,7 @@ def test_a_replay_leaves_earlier_inputs_and_outputs_alone(tmp_path):
 
     seen, given = [], [torch.full((2,), value) for value in (1.0, 2.0, 3.0)]
     compilation = Compilation(ReferenceBackend(), seen.append, "compile")
-    graphs = Replayed([torch.nn.Identity()], compilation, SealedFolder(tmp_path), 1)
+    graphs = Replayed([torch.nn.Identity()], compilation, SealedFolder(tmp_path), [3])
     answers = [graphs(x) for x in given]
     assert [x[0] for x in answers] == [x[0] for x in given] == [1, 2, 3]
     assert [type(event) for event in seen] == [events.GuardsTimed]

@@ -19,6 +19,11 @@ inline Floats gelu(Floats x) {
   return fma(-magnitude, tail, max(Floats{}, x));
 }
 
+// cap * tanh(x / cap), by tanh(u) = 2 sigmoid(2u) - 1.
+inline Floats soft_capped(Floats x, float cap) {
+  return times_sigmoid(splat(2 * cap), x * (2 / cap)) - cap;
+}
+
 template <Activation kActivation>
 Floats activate(Floats x) {
   switch (kActivation) {

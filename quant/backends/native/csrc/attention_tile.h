@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "activations.h"
 #include "kernels.h"
 #include "scratch.h"
 #include "simd.h"
@@ -47,7 +48,8 @@ struct QueryTile {
   Query queries[kTileRows];
   int count;
   int head_dim;
-  bool cold;  // Nothing has just read these blocks.
+  bool cold;           // Nothing has just read these blocks.
+  float soft_cap = 0;  // Times kLog2E too; 0 is none.
 };
 
 // scores[r][i] = query r . key (token + i)
@@ -81,7 +83,7 @@ template <int kRows, int kVectors, typename T>
 }
 
 // Turns scores into weights that are zero outside [begin, end), and returns 1 / their sum.
-inline float soften(float* scores, int length, int begin, int end) {
+inline float softmax(float* scores, int length, int begin, int end) {
   constexpr float kHidden = -std::numeric_limits<float>::infinity();
   // Weights below 2^-80 change nothing, and their products would be slow denormals.
   constexpr float kFloor = -80;
@@ -101,8 +103,9 @@ inline float soften(float* scores, int length, int begin, int end) {
 
 // Channels from `channel` on, of the weighted sum of the values of tokens [first, end).
 template <int kRows, int kVectors, typename T>
-[[gnu::noinline]] void blend(const QueryTile& tile, const Blocks<T>& blocks, int first, int end,
-                             int channel, const float* weights, int stride, const float* inverses) {
+[[gnu::noinline]] void weighted_sum(const QueryTile& tile, const Blocks<T>& blocks, int first,
+                                    int end, int channel, const float* weights, int stride,
+                                    const float* inverses) {
   const int depth = blocks.depth, last_block = (end - 1) / kBlockSize * kBlockSize;
   Floats sums[kRows][kVectors] = {};
   for (int token = first; token < end; token += kBlockSize) {
@@ -150,13 +153,16 @@ void attend_tile(const QueryTile& tile, const Blocks<T>& blocks) {
         score<kRows, vectors>(tile, blocks, first + at, end, scores + at, length);
       });
     }
+    for (int at = 0; tile.soft_cap && at < kRows * length; at += kLanes) {
+      store(scores + at, soft_capped(load(scores + at), tile.soft_cap));
+    }
     for (int r = 0; r < kRows; ++r) {
       const Query& query = tile.queries[r];
-      inverses[r] = soften(scores + r * length, length, query.begin - first, query.end - first);
+      inverses[r] = softmax(scores + r * length, length, query.begin - first, query.end - first);
     }
     for (int channel = 0; channel < tile.head_dim; channel += kSpan) {
       with_constant<kTileVectors>(ceil_div(tile.head_dim - channel, kLanes), [&](auto vectors) {
-        blend<kRows, vectors>(tile, blocks, first, end, channel, scores, length, inverses);
+        weighted_sum<kRows, vectors>(tile, blocks, first, end, channel, scores, length, inverses);
       });
     }
   });

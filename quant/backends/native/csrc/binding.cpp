@@ -1,13 +1,110 @@
-// Registers the torch operators. Each instruction set has a namespace of its own.
+// Registers the operators with torch. Each instruction set has a namespace of its own.
+//
+// The last argument of each is the shape of its output, so that torch needs no rule for shapes.
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
+#include "kernels.h"
 #include "operators.h"
-#include "stacks.h"
+#include "output_allocator.h"
+#include "program.h"
 
 namespace warmserve {
 namespace {
 
-std::vector<int64_t> target_op() {
+using at::Tensor;
+
+Tensor new_output(at::IntArrayRef sizes, at::ScalarType dtype) {
+  return at::detail::empty_generic(sizes, &OutputAllocator::instance(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, {});
+}
+
+Dtype dtype_of(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kFloat:
+      return Dtype::kFloat32;
+    case at::kHalf:
+      return Dtype::kFloat16;
+    case at::kInt:
+      return Dtype::kInt32;
+    case at::kByte:
+      return Dtype::kUint8;
+    default:
+      TORCH_CHECK_TYPE(false, "native operators take no ", tensor.scalar_type());
+  }
+}
+
+// Operators take dense tensors, so one of too many dimensions can have its first ones merged.
+void describe(const Tensor& tensor, Operand& operand) {
+  TORCH_CHECK(tensor.is_contiguous(), "native operators take contiguous tensors");
+  operand.data = const_cast<void*>(tensor.const_data_ptr());
+  operand.dtype = dtype_of(tensor);
+  operand.rank = std::min<int>(tensor.dim(), kMaxRank);
+  const int64_t merged = tensor.dim() - operand.rank;
+  std::copy_n(tensor.sizes().begin() + merged, operand.rank, operand.sizes);
+  std::copy_n(tensor.strides().begin() + merged, operand.rank, operand.strides);
+  for (int64_t dim = 0; dim < merged; ++dim) operand.sizes[0] *= tensor.size(dim);
+}
+
+class EagerOperator final : public c10::OperatorKernel {
+ public:
+  explicit EagerOperator(const Operator& op) : op_(op) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, c10::Stack* stack) {
+    const size_t count = handle.schema().arguments().size();
+    const auto arguments = torch::jit::last(*stack, count);
+    Call call;
+    call.threads = at::get_num_threads();
+    Operand* input = call.inputs;
+    double* constant = call.constants;
+    for (const c10::IValue& argument : arguments.slice(0, count - 1)) {
+      if (argument.isTensor()) {
+        describe(argument.toTensor(), *input++);
+      } else if (argument.isNone()) {
+        ++input;
+      } else {
+        *constant++ = argument.toScalar().toDouble();
+      }
+    }
+    const auto dtype = op_.output == Dtype::kInt32 ? at::kInt : at::kFloat;
+    Tensor output = new_output(arguments.back().toDimVector(), dtype);
+    describe(output, call.output);
+    op_.run(call);
+    torch::jit::drop(*stack, count);
+    stack->emplace_back(std::move(output));
+  }
+
+ private:
+  const Operator& op_;
+};
+
+Bytes bytes_of(const Tensor& tensor) {
+  TORCH_CHECK(tensor.is_contiguous(), "a program takes contiguous tensors");
+  return {static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr())), tensor.nbytes()};
+}
+
+// The outputs come one after the other, in `size` floats.
+Tensor run_inline(at::IntArrayRef code, at::TensorList inputs, int64_t rows, int64_t size) {
+  std::vector<Bytes> buffers(inputs.size());
+  std::ranges::transform(inputs, buffers.begin(), bytes_of);
+  Tensor result = new_output({size}, at::kFloat);
+  run_program(code, rows, buffers, bytes_of(result), at::get_num_threads());
+  return result;
+}
+
+Tensor run(const Tensor& code, at::TensorList inputs, int64_t rows, int64_t size) {
+  return run_inline({code.const_data_ptr<int64_t>(), size_t(code.numel())}, inputs, rows, size);
+}
+
+std::vector<std::string> operator_names() {
+  std::vector<std::string> names;
+  for (const Operator& op : operators()) names.push_back(op.name);
+  return names;
+}
+
+std::vector<int64_t> target_numbers() {
   const Target built = target();
   return {built.panel_width, built.activation_limit, built.activation_offset, built.stripes,
           built.activation_steps};
@@ -16,28 +113,20 @@ std::vector<int64_t> target_op() {
 torch::Library register_operators() {
   torch::Library library(torch::Library::DEF, std::string("warmserve_") + target().name,
                          std::nullopt, __FILE__, __LINE__);
-  const auto define = [&](const char* schema, auto function) {
-    library.def(schema, torch::dispatch(c10::DispatchKey::CPU, function));
+  const auto define = [&](const std::string& schema, auto function) {
+    library.def(schema.c_str(), torch::dispatch(c10::DispatchKey::CPU, std::move(function)));
   };
-  library.def("target() -> int[]", TORCH_FN(target_op));
-  define("linear(Tensor x, Tensor packed, Tensor? residual, int out_features) -> Tensor",
-         TORCH_FN(linear_op));
-  define("lookup(Tensor ids, Tensor packed) -> Tensor", TORCH_FN(lookup_op));
-  define("layer_norm(Tensor x, Tensor weight, Tensor bias, float eps) -> Tensor",
-         TORCH_FN(layer_norm_op));
-  define("attention(Tensor qkv, int heads, int queries) -> Tensor", TORCH_FN(attention_op));
-  define(
-      "paged_attention(Tensor qkv, Tensor cache, Tensor positions, Tensor starts, "
-      "Tensor block_tables, Tensor? rope, Tensor? qk_norm, int heads, int window, float scale, "
-      "float eps) -> Tensor",
-      TORCH_FN(paged_attention_op));
-  define("bundle(Tensor[] tensors) -> Tensor", TORCH_FN(bundle_op));
-  define("encoder_stack(Tensor x, Tensor layers, int heads) -> Tensor", TORCH_FN(encoder_stack_op));
-  define(
-      "decoder_stack(Tensor x, Tensor layers, Tensor caches, Tensor positions, Tensor starts, "
-      "Tensor block_tables, Tensor? rope, Tensor? qk_norms, int heads, int[] windows, "
-      "float[] scales, float eps) -> Tensor",
-      TORCH_FN(decoder_stack_op));
+  library.def("target() -> int[]", TORCH_FN(target_numbers));
+  library.def("operators() -> str[]", TORCH_FN(operator_names));
+  define("run(Tensor code, Tensor[] inputs, int rows, int size) -> Tensor", TORCH_FN(run));
+  // For a program that is part of a graph's text, and so of the key under which that is cached.
+  define("run_inline(int[] code, Tensor[] inputs, int rows, int size) -> Tensor",
+         TORCH_FN(run_inline));
+  for (const Operator& op : operators()) {
+    if (!op.arguments) continue;
+    define(std::string(op.name) + "(" + op.arguments + ", SymInt[] shape) -> Tensor",
+           torch::CppFunction::makeFromBoxedFunctor(std::make_unique<EagerOperator>(op)));
+  }
   return library;
 }
 

@@ -52,7 +52,38 @@ void weight_row(const Layer& layer, int64_t id, float* y);
 
 // `bias` may be null.
 void normalize(Norm norm, const float* x, const float* weight, const float* bias, float eps,
-               int width, float* y);
+               int width, int64_t rows, float* y, int threads);
+
+// y = cap * tanh(x / cap)
+void soft_cap(const float* x, float cap, int64_t count, float* y, int threads);
+
+// [rows, width] -> [width]
+void mean_of_rows(const float* x, int rows, int width, float* y);
+
+// The experts with the k largest logits, largest first. Of equal ones, the lowest index wins.
+void top_k(const float* logits, int experts, int k, int32_t* chosen);
+
+// Each pair of a token and an expert goes through that expert's layer. Tokens are grouped by
+// expert, so a layer is read once if any token chose it, and otherwise not at all.
+struct GroupedLinear {
+  const Layer* first;     // The other experts' layers follow it.
+  const float* x;         // [pairs / pairs_per_row, in_features]
+  const int32_t* chosen;  // [pairs]
+  float* y;               // [pairs, out_features]
+  int64_t pairs, pairs_per_row;
+};
+void grouped_linear(const GroupedLinear& op, int threads);
+
+// Sums each token's outputs, weighted by the softmax of its router's logits.
+struct ExpertOutputs {
+  const float* outputs;   // [tokens, k, width]
+  const float* logits;    // [tokens, experts]
+  const int32_t* chosen;  // [tokens, k]
+  float* y;               // [tokens, width]
+  int tokens, experts, k, width;
+  bool renormalize;  // The softmax is over the chosen experts alone.
+};
+void combine_experts(const ExpertOutputs& op, int threads);
 
 // Unmasked attention of each image's first `queries` tokens over all of its tokens.
 struct DenseAttention {
@@ -70,11 +101,13 @@ struct PagedAttention {
   const int32_t* positions;     // [tokens]
   const int32_t* starts;        // [sequences + 1]: each one's first token; the rest is padding
   const int32_t* block_tables;  // [sequences, table_width]
-  const float* rope;            // [positions, 2, head_dim / 2]: cosines and sines; or null
+  const float* rope;            // [positions, 2, rotary_dim / 2]: cosines and sines; or null
   const float* qk_norm;         // [2, head_dim]: RMS weights of queries and keys; or null
   int tokens, sequences, table_width, heads, kv_heads, head_dim;
-  int window;  // 0 is the whole context.
+  int rotary_dim;  // RoPE applies to this many of a head's first channels.
+  int window;      // 0 is the whole context.
   float scale, eps;
+  float soft_cap;  // Of the scores; 0 is none.
 };
 void attend(const PagedAttention& op, int threads);
 

@@ -19,14 +19,14 @@ namespace warmserve {
 namespace {
 
 constexpr int kWorthSharing = 1 << 16;     // Rows times bytes. Less is done before a worker wakes.
-constexpr int kBandRows = 18 * kTileRows;  // Rows in a task of the product, at most.
+constexpr int kBandRows = 18 * kTileRows;  // Rows in a task of the matmul, at most.
 constexpr int kStreamAhead = 4096;         // Bytes that a lone tile fetches ahead of itself.
 // Longer inputs go in slices, so that the prepared rows stay in the cache.
 constexpr int kSliceRows = 512;
 
-class Product {
+class Matmul {
  public:
-  Product(const Layer& layer, const float* x, const float* residual, float* y, int rows)
+  Matmul(const Layer& layer, const float* x, const float* residual, float* y, int rows)
       : layer_(layer),
         layout_(layer),
         x_(x),
@@ -231,8 +231,8 @@ void linear(const Layer& layer, const float* x, const float* residual, float* y,
   const int64_t slices = ceil_div(rows, kSliceRows);
   for (int64_t slice = 0; slice < slices; ++slice) {
     const int64_t row = rows * slice / slices, out = row * layer.out_features;
-    Product(layer, x + row * layer.in_features, residual ? residual + out : nullptr, y + out,
-            rows * (slice + 1) / slices - row)
+    Matmul(layer, x + row * layer.in_features, residual ? residual + out : nullptr, y + out,
+           rows * (slice + 1) / slices - row)
         .run(threads);
   }
   read_ahead(note_and_predict(layer));
@@ -257,11 +257,6 @@ void weight_row(const Layer& layer, int64_t id, float* y) {
   }
   rotate_back(row, layout.factors, layout.depth);
   std::copy_n(row, layer.in_features, y);
-}
-
-void normalize(Norm norm, const float* x, const float* weight, const float* bias, float eps,
-               int width, float* y) {
-  normalize_row(norm, x, weight, bias, eps, width, y);
 }
 
 }  // namespace warmserve

@@ -1,19 +1,18 @@
 #pragma once
 
 #include <c10/core/Allocator.h>
-#include <sys/mman.h>
 
 #include <cstdlib>
 #include <mutex>
 #include <new>
 #include <vector>
 
-#include "kernels.h"
+#include "huge_pages.h"
 
 namespace warmserve {
 
 // Hands out the last buffer of the same size again. malloc returns large ones to the system, and
-// faulting their pages back in costs a product up to 40% of its time.
+// faulting their pages back in costs a matmul up to 40% of its time.
 class OutputAllocator final : public c10::Allocator {
  public:
   static OutputAllocator& instance() {
@@ -23,7 +22,7 @@ class OutputAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     Header* buffer = reuse(bytes);
-    if (!buffer) buffer = create(bytes);
+    if (!buffer) buffer = new (allocate_in_huge_pages(sizeof(Header) + bytes)) Header{bytes};
     const auto release = [](void* header) { instance().keep(static_cast<Header*>(header)); };
     return {buffer + 1, buffer, release, c10::Device(c10::kCPU)};
   }
@@ -36,22 +35,9 @@ class OutputAllocator final : public c10::Allocator {
   struct alignas(64) Header {
     size_t bytes;
   };
-  static constexpr size_t kHugePage = size_t(2) << 20;
   // Enough for the buffers of one forward pass. Those of other buckets age out.
   static constexpr size_t kMostBuffers = 12;
   static constexpr size_t kMostBytes = size_t(256) << 20;
-
-  // Each row of a tile lies on another small page, which would take a look-up of its own.
-  static Header* create(size_t bytes) {
-    const size_t alignment = bytes >= kHugePage / 4 ? kHugePage : alignof(Header);
-    const size_t size = round_up(sizeof(Header) + bytes, alignment);
-    void* memory = std::aligned_alloc(alignment, size);
-    if (!memory) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    if (alignment == kHugePage) madvise(memory, size, MADV_HUGEPAGE);
-#endif
-    return new (memory) Header{bytes};
-  }
 
   Header* reuse(size_t bytes) {
     std::lock_guard lock(mutex_);

@@ -15,9 +15,9 @@ struct Task {
   int sequence, kv_head, first, count;
 };
 
-class Step {
+class PagedKernel {
  public:
-  explicit Step(const PagedAttention& op)
+  explicit PagedKernel(const PagedAttention& op)
       : op_(op), depth_(round_up(op.head_dim, kBlockSize)), group_(op.heads / op.kv_heads) {}
 
   void run(int threads) const {
@@ -64,14 +64,14 @@ class Step {
     for (int d = 0; d < depth_; d += kLanes) store(to + d, load(from + d, op_.head_dim - d));
   }
 
-  // Normalizes a query (0) or key (1), and turns it by its position.
-  void place(int token, int which, float* x) const {
-    const int size = op_.head_dim, half = size / 2;
+  // Normalizes a query (0) or key (1), and applies RoPE.
+  void norm_and_rope(int token, int which, float* x) const {
+    const int size = op_.head_dim, half = op_.rotary_dim / 2;
     if (op_.qk_norm) {
       normalize_row(Norm::kRms, x, op_.qk_norm + which * size, nullptr, op_.eps, size, x);
     }
     if (!op_.rope) return;
-    const float* angles = op_.rope + int64_t(op_.positions[token]) * size;
+    const float* angles = op_.rope + int64_t(op_.positions[token]) * op_.rotary_dim;
     for (int d = 0; d < half; d += kLanes) {
       const int count = half - d;
       const Floats cos = load(angles + d, count), sin = load(angles + half + d, count);
@@ -90,7 +90,7 @@ class Step {
     for (int token = first; token < first + task.count; ++token) {
       read_head(token, op_.heads + task.kv_head, pair);
       read_head(token, op_.heads + op_.kv_heads + task.kv_head, pair + depth_);
-      place(token, 1, pair);
+      norm_and_rope(token, 1, pair);
       for (int d = 0; d < 2 * depth_; d += kLanes) {
         store(halves + d, min(splat(kLargestHalf), max(splat(-kLargestHalf), load(pair + d))));
       }
@@ -103,13 +103,13 @@ class Step {
   void attend_rows(const Task& task) const {
     thread_local Scratch scratch;
     float* scaled = scratch.reserve<float>(kTileRows * depth_);
-    QueryTile tile = {scaled, {}, task.count, op_.head_dim, task.first == 0};
+    QueryTile tile = {scaled, {}, task.count, op_.head_dim, task.first == 0, op_.soft_cap * kLog2E};
     for (int r = 0; r < task.count; ++r) {
       const int token = op_.starts[task.sequence] + (task.first + r) / group_;
       const int head = task.kv_head * group_ + (task.first + r) % group_;
       float* query = scaled + r * depth_;
       read_head(token, head, query);
-      place(token, 0, query);
+      norm_and_rope(token, 0, query);
       for (int d = 0; d < depth_; d += kLanes)
         store(query + d, load(query + d) * (op_.scale * kLog2E));
       const int end = op_.positions[token] + 1;
@@ -126,6 +126,6 @@ class Step {
 
 }  // namespace
 
-void attend(const PagedAttention& op, int threads) { Step(op).run(threads); }
+void attend(const PagedAttention& op, int threads) { PagedKernel(op).run(threads); }
 
 }  // namespace warmserve

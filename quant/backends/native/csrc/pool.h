@@ -9,6 +9,9 @@
 
 namespace warmserve {
 
+// A pass over fewer floats is done before a worker wakes.
+constexpr int kFloatsWorthSharing = 1 << 15;
+
 struct Job {
   void (*run)(const void* body, int task);
   const void* body;
