@@ -86,6 +86,7 @@ def examine_layers(source: Source, runtime: Runtime) -> LayersReport:
         for name in (f"blocks.{index}.{name}" for name in ("qkv", "out", "up", "down")):
             layer = recipe[name]()
             assert isinstance(layer, Layer), f"{name} is a tensor"
+            layer = layer.expert(0)
             weight = layer.weight
             floats = weight.float().clone() if isinstance(weight, Tensor) else weight.dequantize()
             pairs.append((backend.linear(layer), floats.to(backend.device).contiguous()))

@@ -189,10 +189,10 @@ class _SideBySide:
         wanted, dtype = _vectors(float_module(x)), self._runtime.backend.dtype
         for name, layer in self._ours.layers.items():
 
-            def answer_instead(_: Any, inputs: Any, output: Any, layer: Linear = layer) -> Tensor:
-                return layer(*(each.to(dtype) for each in inputs)).float()
+            def answer_instead(_: Any, inputs: Any, named: Any, __: Any, ours: Any = layer) -> Any:
+                return ours(*(x if x is None else x.to(dtype) for x in inputs), **named).float()
 
-            with self._exact.layers[name].register_forward_hook(answer_instead):
+            with self._exact.layers[name].register_forward_hook(answer_instead, with_kwargs=True):
                 miss = _vectors(float_module(x)) - wanted
             errors = miss.norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-30)
             self._losses[name] = float(errors.mean())

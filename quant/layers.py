@@ -1,6 +1,6 @@
 """A linear layer and all that is fused into it, in the portable form that every back end packs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -35,16 +35,17 @@ class Int4Codes:
     steps: Tensor  # uint8 [rows, depth / 32]
     lows: Tensor  # int8 [rows, depth / 32]
 
-    def take(self, rows: Tensor) -> "Int4Codes":
+    def __getitem__(self, rows: Tensor | slice) -> "Int4Codes":
         return Int4Codes(self.nibbles[rows], self.steps[rows], self.lows[rows])
 
     def unpaired(self) -> Tensor:
         """The nibbles as uint8 [rows, depth]."""
         return torch.stack([self.nibbles & 15, self.nibbles >> 4], -1).flatten(1)
 
-    def widen(self) -> Tensor:
+    def widen(self, unpaired: Tensor | None = None) -> Tensor:
         """The int8 [rows, depth] that these stand for."""
-        grouped = self.unpaired().view(*self.steps.shape, INT4_GROUP) * self.steps[..., None]
+        nibbles = self.unpaired() if unpaired is None else unpaired
+        grouped = nibbles.view(*self.steps.shape, INT4_GROUP) * self.steps[..., None]
         return (grouped.to(torch.int16) + self.lows[..., None]).to(torch.int8).flatten(1)
 
 
@@ -60,6 +61,9 @@ class QuantizedWeight:
     channel_scale: Tensor  # float32 [depth]
     in_features: int
 
+    def __getitem__(self, rows: slice) -> "QuantizedWeight":
+        return replace(self, codes=self.codes[rows], scale=self.scale[rows])
+
     def int8(self) -> Tensor:
         return self.codes.widen() if isinstance(self.codes, Int4Codes) else self.codes
 
@@ -73,6 +77,7 @@ class Layer:
     """y = activation(norm(x) @ W.T + bias) + residual
 
     In a gated layer the first half of W's rows are gates, and y = activation(gates) * the rest.
+    A layer of experts holds the rows of each in turn, and they share its norm and its rotation.
     """
 
     weight: Tensor | QuantizedWeight  # [rows, in_features]; a Tensor if the scheme is "none"
@@ -85,6 +90,16 @@ class Layer:
     # Under w8a8: its activations take steps, where a back end has them. That trades a tenth of
     # the product's speed for accuracy.
     stepped: bool = False
+    experts: int = 1
+
+    def __post_init__(self) -> None:
+        assert not self.stepped or self.scheme == "w8a8", f"{self.scheme} takes no steps"
+
+    def expert(self, index: int) -> "Layer":
+        size = self.rows // self.experts
+        rows = slice(index * size, (index + 1) * size)
+        bias = None if self.bias is None else self.bias[rows]
+        return replace(self, weight=self.weight[rows], bias=bias, experts=1)
 
     @property
     def in_features(self) -> int:
@@ -96,4 +111,4 @@ class Layer:
 
     @property
     def out_features(self) -> int:
-        return self.rows // 2 if self.gated else self.rows
+        return self.rows // self.experts // (2 if self.gated else 1)

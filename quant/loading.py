@@ -1,7 +1,7 @@
 """From a model's files to layers on a back end, one layer at a time."""
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import replace
@@ -32,6 +32,18 @@ def float_recipe(source: Source) -> Recipe:
     return source.family.recipe(source.family.read_config(source), Weights(source))
 
 
+def _with_layers(recipe: Recipe, change: Callable[[str, Layer], Layer]) -> Recipe:
+    """A recipe whose layers go through `change`, with their names, as they are read."""
+
+    def make(name: str) -> Layer | Tensor:
+        part = recipe[name]()
+        return change(name, part) if isinstance(part, Layer) else part
+
+    changed = copy(recipe)  # A checkpoint's has an error of its own for a missing part.
+    changed.update({name: partial(make, name) for name in recipe})
+    return changed
+
+
 def quantized(recipe: Recipe, scheme: Scheme, skip: Sequence[str] = ()) -> Recipe:
     """A float recipe, with each layer rounded as it is read."""
     for pattern in skip:
@@ -40,14 +52,9 @@ def quantized(recipe: Recipe, scheme: Scheme, skip: Sequence[str] = ()) -> Recip
             raise ModelError(
                 f"The skip pattern {pattern!r} matches no layer. Names are like {', '.join(names)}."
             )
-
-    def make(name: str) -> Layer | Tensor:
-        part = recipe[name]()
-        return (
-            quantize_layer(part, scheme_of(name, scheme, skip)) if isinstance(part, Layer) else part
-        )
-
-    return {name: partial(make, name) for name in recipe}
+    return _with_layers(
+        recipe, lambda name, layer: quantize_layer(layer, scheme_of(name, scheme, skip))
+    )
 
 
 def model_recipe(source: Source, runtime: Runtime) -> Recipe:
@@ -59,18 +66,10 @@ def model_recipe(source: Source, runtime: Runtime) -> Recipe:
         recipe = checkpoint_recipe(source, runtime.scheme, options.cache_dir)
     else:
         recipe = quantized(float_recipe(source), runtime.scheme, options.skip)
+    if source.kind != "text":
+        return recipe
     # Decoders feel coarse activations, and vision models hardly do.
-    return _stepped(recipe) if source.kind == "text" else recipe
-
-
-def _stepped(recipe: Recipe) -> Recipe:
-    def make(name: str) -> Layer | Tensor:
-        part = recipe[name]()
-        return replace(part, stepped=part.scheme == "w8a8") if isinstance(part, Layer) else part
-
-    stepped = copy(recipe)  # A checkpoint's has an error of its own for a missing part.
-    stepped.update({name: partial(make, name) for name in recipe})
-    return stepped
+    return _with_layers(recipe, lambda _, layer: replace(layer, stepped=layer.scheme == "w8a8"))
 
 
 class LoadedParts:

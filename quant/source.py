@@ -8,28 +8,14 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from quant.checkpoint.manifest import NAME, Manifest, damaged
 from quant.errors import ModelError
+from quant.families import FAMILIES, Kind, config_to_serve
 from quant.options import LoadOptions, Scheme
 
 log = logging.getLogger(__name__)
-
-Kind = Literal["vision", "text"]
-
-# model_type: (kind, the module of quant.models that reads it)
-FAMILIES: dict[str, tuple[Kind, str]] = {
-    "vit": ("vision", "vit"),
-    "deit": ("vision", "vit"),
-    "dinov2": ("vision", "dinov2"),
-    "llama": ("text", "llama"),
-    "mistral": ("text", "llama"),
-    "ministral": ("text", "llama"),
-    "qwen2": ("text", "llama"),
-    "qwen3": ("text", "llama"),
-    "gpt2": ("text", "gpt2"),
-}
 
 # The files beside the weights that have a say in a model's answers. Most are optional.
 SETTINGS_FILES: dict[Kind, tuple[str, ...]] = {
@@ -163,22 +149,13 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
             f"{name} is quantized with {str(method or 'another tool').upper()}, which is not "
             f"supported. {_USE_THE_ORIGINAL}"
         )
-    if str(config.get("model_type")) not in FAMILIES:
-        raise ModelError(
-            f"{name} has the architecture {config.get('model_type')!r}, which is not supported. "
-            f"Use one of {', '.join(FAMILIES)}, or host it as your own module through `factory`."
-        )
-    if config.get("auto_map"):
-        raise ModelError(
-            f"{name} brings code of its own (auto_map), which is never run. Remove auto_map from "
-            f"a copy if it is a plain {config['model_type']} model."
-        )
     for key in "configuration_files", "transformers_weights":
         if config.get(key) not in (None, [], "model.safetensors", "model.safetensors.index.json"):
             raise ModelError(
                 f"{name} has {key}={config[key]!r} in its config.json, which is not supported. "
                 "Load it in transformers, and save it again with save_pretrained()."
             )
+    config = config_to_serve(name, config)
     if FAMILIES[config["model_type"]][0] == "text" and _pools(folder):
         raise ModelError(
             f"{name} is an embedding model (its modules.json has a pooling step), and text "

@@ -14,7 +14,10 @@ from quant.source import Source
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # A task's model holds the base model under one of these.
-_PREFIXES = ("model.", "transformer.", "vit.", "deit.", "dinov2.")
+_PREFIXES = (
+    *("model.language_model.", "language_model.model.", "language_model."),
+    *("model.", "transformer.", "vit.", "deit.", "dinov2."),
+)
 # A load reads the config several times, and comparing two tables reads both whole.
 _DIFFERENCES: dict[object, bool] = {}
 
@@ -83,9 +86,6 @@ class Weights:
     def layer_norm(self, name: str, width: int, eps: float) -> Norm:
         weight, bias = (self.get(f"{name}.{part}", width).float() for part in ("weight", "bias"))
         return Norm("layer", weight, bias, eps)
-
-    def rms_norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm("rms", self.get(f"{name}.weight", width).float(), None, eps)
 
     def _names_in(self, file: Path) -> list[str]:
         if file.suffix == ".bin":

@@ -17,6 +17,10 @@ VISION_CLASSES = {
     "dinov2": "Dinov2Model",
 }
 
+_LLAMA_SIZES = {"hidden_size": 96, "intermediate_size": 140, "num_hidden_layers": 2}
+_LLAMA_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24}
+_LLAMA_SIZES |= {"max_position_embeddings": 512}
+
 
 def vision(folder, family="vit", *, architecture=None, seed=0, picture=32, save=None, **config):
     """A model of 32x32 pictures and ten classes. Returns the folder."""
@@ -51,9 +55,7 @@ def decoder(folder, family="llama", *, seed=0, save=None, dtype=None, **config):
     if family == "gpt2":
         settings |= {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 512}
     else:
-        settings |= {"hidden_size": 96, "intermediate_size": 140, "num_hidden_layers": 2}
-        settings |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24}
-        settings |= {"max_position_embeddings": 512}
+        settings |= _LLAMA_SIZES
     made = transformers.AutoConfig.for_model(family, **settings | config)
     _save(transformers.AutoModelForCausalLM.from_config, made, folder, seed, dtype, **save or {})
     _write_tokenizer(Path(folder))
@@ -65,6 +67,25 @@ def edit(folder, file="config.json", /, **changes):
     path = Path(folder) / file
     content = (json.loads(path.read_text()) if path.exists() else {}) | changes
     path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+    return Path(folder)
+
+
+def multimodal(folder, family, text, **save):
+    """A vision tower and a language model with the config `text`, in one folder."""
+    import transformers
+
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16}
+    made = transformers.AutoConfig.for_model(
+        family,
+        text_config=_LLAMA_SIZES | {"vocab_size": VOCAB_SIZE, "eos_token_id": 5} | text,
+        vision_config=tower | {"num_attention_heads": 1, "image_size": 32, "patch_size": 8},
+        mm_tokens_per_image=4,
+        image_token_index=256,
+        eos_token_id=END_TOKEN,
+        tie_word_embeddings=family == "gemma3",
+    )
+    _save(transformers.AutoModelForImageTextToText.from_config, made, folder, 0, **save)
+    _write_tokenizer(Path(folder))
     return Path(folder)
 
 

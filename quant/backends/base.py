@@ -21,13 +21,21 @@ class Linear(nn.Module, ABC):
     else differs between two layers must be held in buffers.
     """
 
-    def __init__(self, in_features: int, out_features: int) -> None:
+    experts = 1  # For modules that were pickled without it.
+
+    def __init__(self, in_features: int, out_features: int, experts: int = 1) -> None:
         super().__init__()
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features, self.out_features, self.experts = in_features, out_features, experts
 
     @abstractmethod
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """[..., in_features] -> [..., out_features]"""
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, chosen: Tensor | None = None
+    ) -> Tensor:
+        """[..., in_features] -> [..., out_features]
+
+        A layer of experts takes each token's `chosen` ones, int32 [tokens, k], and no residual. It
+        maps [tokens, in_features] or [tokens, k, in_features] to [tokens, k, out_features].
+        """
 
     @abstractmethod
     def lookup(self, ids: Tensor) -> Tensor:
@@ -38,7 +46,7 @@ class Linear(nn.Module, ABC):
         return sum(buffer.nbytes for buffer in self.buffers())
 
 
-class Step(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where the tokens of one decoder step belong. All int32, and of fixed size for a bucket.
 
     Sequence `s` has the tokens from `starts[s]` to `starts[s + 1]`, at rising positions. Unused
@@ -64,8 +72,8 @@ class AttentionShape:
 class PagedAttention(nn.Module, ABC):
     """One layer's causal attention, with its KV cache.
 
-    It normalizes queries and keys (`qk_norm` [2, head_dim]), turns them by their positions (`rope`
-    [positions, 2, head_dim / 2], cosines and sines), stores keys and values, and attends.
+    It normalizes queries and keys (`qk_norm` [2, head_dim]), applies RoPE to their first channels
+    (`rope` [positions, 2, rotary_dim / 2], cosines and sines), stores keys and values, and attends.
     Slots that a sequence has not written may hold anything, NaN included.
 
     Its operator does not declare that it writes the cache. Nothing else in a graph touches that
@@ -83,7 +91,7 @@ class PagedAttention(nn.Module, ABC):
         self.register_buffer("qk_norm", qk_norm)
 
     @abstractmethod
-    def forward(self, qkv: Tensor, step: Step, rope: Tensor | None) -> Tensor:
+    def forward(self, qkv: Tensor, metadata: AttentionMetadata, rope: Tensor | None) -> Tensor:
         """[tokens, (heads + 2 * kv_heads) * head_dim] -> [tokens, heads * head_dim]"""
 
 
@@ -135,6 +143,20 @@ class Backend(ABC):
         """[images, tokens, width] -> [images, width]"""
         # A running sum has one order in any batch. A compiled mean() does not.
         return (x.float().cumsum(1)[:, -1] / x.shape[1]).to(x.dtype)
+
+    def top_k(self, logits: Tensor, k: int) -> Tensor:
+        """The experts that a router chooses: [tokens, experts] -> int32 [tokens, k]"""
+        return logits.topk(k).indices.int()
+
+    def combine_experts(
+        self, outputs: Tensor, logits: Tensor, chosen: Tensor, renormalize: bool
+    ) -> Tensor:
+        """Sums the outputs [tokens, k, width] of the `chosen` experts, weighted by the softmax of
+        the router's `logits`. With `renormalize` those k weights add up to 1."""
+        weights = logits.float().softmax(1).gather(1, chosen.long())
+        if renormalize:
+            weights = weights / weights.sum(1, keepdim=True)
+        return (outputs * weights[..., None]).sum(1).to(outputs.dtype)
 
     def compile_arguments(self) -> dict[str, Any]:
         """`backend` for torch.compile, and `options` if that ends in Inductor."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Step
+from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape, Backend
 from quant.backends.reference import ReferenceBackend
 from quant.errors import BackendError
 from quant.layers import INT4_GROUP, INT8_LIMIT, Int4Codes, Layer, QuantizedWeight
@@ -48,26 +48,25 @@ def _answers(backend: Backend, scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
     weights = extremes(_ROWS)
     # Heads and embeddings stay in int8 under w4a8.
     needed: tuple[Scheme, ...] = ("w4a8", "w8a8") if scheme == "w4a8" else (scheme,)
+    steps = (False, True) if backend.activation_steps > 1 else (False,)
+    # Runs that take each step. No value is near a tie.
+    uneven = x * torch.tensor([1, 11 / 16, 3 / 8, 3 / 16]).repeat_interleave(RUN)
     for each in needed:
-        for stepped in (False, True) if each == "w8a8" else (False,):
+        for stepped in steps if each == "w8a8" else (False,):
             linear = backend.linear(replace(_layer(weights, each), stepped=stepped))
             for rows in (1, len(x)):
-                yield f"{each} product", linear(placed(x[:rows]))
-
-    if "w8a8" in needed:
-        # Sums that just fit in 16 bits, and runs that take each step. No value is near a tie.
-        uneven = x * torch.tensor([1, 11 / 16, 3 / 8, 3 / 16]).repeat_interleave(RUN)
-        for stepped, size in [(False, 32), (True, 64)]:
-            linear = backend.linear(replace(_layer(weights, "w8a8", size), stepped=stepped))
-            yield "w8a8 product", linear(placed(uneven))
+                yield f"{each} matmul", linear(placed(x[:rows]))
+            if each == "w8a8":  # Sums that just fit in 16 bits.
+                small = replace(_layer(weights, each, 64 if stepped else 32), stepped=stepped)
+                yield "w8a8 matmul", backend.linear(small)(placed(uneven))
 
     yield "attention", backend.attention(placed(_coarse(random, 2, 19, 3 * 64)), 2, 19)
 
     tokens = BLOCK_SIZE + 3
     attention = backend.paged_attention(AttentionShape(2, 1, 32, 0, 0.2, 0.0), 2, None)
     places = (torch.arange(tokens), torch.tensor([0, tokens]), torch.tensor([[1, 0]]))
-    step = Step(*(place.to(backend.device, torch.int32) for place in places))
-    yield "paged attention", attention(placed(_coarse(random, tokens, 4 * 32)), step, None)
+    metadata = AttentionMetadata(*(place.to(backend.device, torch.int32) for place in places))
+    yield "paged attention", attention(placed(_coarse(random, tokens, 4 * 32)), metadata, None)
 
 
 def _coarse(random: torch.Generator, *shape: int) -> Tensor:

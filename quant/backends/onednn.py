@@ -1,6 +1,6 @@
 """oneDNN's int8 product, between a prologue and an epilogue that Inductor fuses.
 
-Only `w8a8` has a oneDNN kernel. The other schemes, and attention, run as in `reference`.
+Only `w8a8` has a oneDNN kernel. The other schemes, experts and attention run as in `reference`.
 """
 
 import itertools
@@ -107,7 +107,7 @@ class OnednnLinear(ReferenceLinear):
         super().__setstate__(state)
         self._pack(codes)
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor, chosen: Tensor | None) -> Tensor:
         codes = (x + self.zero_point).to(self.operand_dtype).reshape(-1, x.shape[-1])
         return _onednn_matmul(codes, self.key, self.rows, self.zero_point).view(
             *x.shape[:-1], self.rows
@@ -129,9 +129,8 @@ class OnednnBackend(ReferenceBackend):
         super().__init__(self._operands.limit)
 
     def linear(self, layer: Layer) -> Linear:
-        return (
-            OnednnLinear(layer, self._operands) if layer.scheme == "w8a8" else super().linear(layer)
-        )
+        dense_int8 = layer.scheme == "w8a8" and layer.experts == 1
+        return OnednnLinear(layer, self._operands) if dense_int8 else super().linear(layer)
 
     def compile_arguments(self) -> dict[str, Any]:
         return Backend.compile_arguments(self)

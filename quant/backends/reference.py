@@ -9,7 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Linear, PagedAttention, Step
+from quant.backends.base import (
+    BLOCK_SIZE,
+    AttentionMetadata,
+    AttentionShape,
+    Backend,
+    Linear,
+    PagedAttention,
+)
 from quant.layers import Activation, Int4Codes, Layer
 from quant.rotation import RUN, mix, rotate
 
@@ -51,6 +58,23 @@ def quantize_tokens(x: Tensor, limit: int, steps: int = 1) -> tuple[Tensor, Tens
     return ((runs / step).round() * step).flatten(-2), scale
 
 
+def _matmul(x: Tensor, codes: Tensor, steps: Tensor | None, lows: Tensor | None) -> Tensor:
+    if steps is not None and lows is not None:
+        codes = Int4Codes(codes, steps, lows).widen()
+    return F.linear(x, codes.float())
+
+
+@opaque(lambda x, codes, steps, lows, chosen, n: x.new_empty(*chosen.shape, len(codes) // n))
+def _grouped_matmul(
+    x: Tensor, codes: Tensor, steps: Tensor | None, lows: Tensor | None, chosen: Tensor, count: int
+) -> Tensor:
+    x, y = x.expand(*chosen.shape, -1), x.new_empty(*chosen.shape, len(codes) // count)
+    for expert in chosen.unique().tolist():
+        own = (None if each is None else each.chunk(count)[expert] for each in (steps, lows))
+        y[chosen == expert] = _matmul(x[chosen == expert], codes.chunk(count)[expert], *own)
+    return y
+
+
 class ReferenceLinear(Linear):
     weight: Tensor  # float32, int8 codes or nibbles
     steps: Tensor | None
@@ -63,7 +87,7 @@ class ReferenceLinear(Linear):
     activation_steps = 1  # For modules that were pickled without it.
 
     def __init__(self, layer: Layer, activation_limit: int, activation_steps: int = 1) -> None:
-        super().__init__(layer.in_features, layer.out_features)
+        super().__init__(layer.in_features, layer.out_features, layer.experts)
         self.scheme, self.activation, self.gated = layer.scheme, layer.activation, layer.gated
         self.activation_limit = activation_limit
         self.activation_steps = activation_steps if layer.stepped else 1
@@ -84,22 +108,29 @@ class ReferenceLinear(Linear):
         for name, buffer in buffers.items():
             self.register_buffer(name, None if buffer is None else buffer.contiguous())
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, chosen: Tensor | None = None
+    ) -> Tensor:
+        def by_column(vector: Tensor) -> Tensor:
+            return vector if chosen is None else vector.view(self.experts, -1)[chosen]
+
+        if chosen is not None and x.dim() == 2:
+            x = x[:, None]
         if self.norm == "layer":
             x = F.layer_norm(x, x.shape[-1:], self.norm_weight, self.norm_bias, self.eps)
         elif self.norm == "rms":
             x = F.rms_norm(x, x.shape[-1:], self.norm_weight, self.eps)
         if self.scheme == "none":
-            y = F.linear(x, self.weight)
+            y = self.matmul(x, chosen)
         elif self.scheme == "w8":
-            y = self.product(rotate(x, self.channel_scale)) * self.scale
+            y = self.matmul(rotate(x, self.channel_scale), chosen) * by_column(self.scale)
         else:
             codes, scale = quantize_tokens(
                 rotate(x, self.channel_scale), self.activation_limit, self.activation_steps
             )
-            y = self.product(codes) * (scale * self.scale)
+            y = self.matmul(codes, chosen) * (scale * by_column(self.scale))
         if self.bias is not None:
-            y = y + self.bias
+            y = y + by_column(self.bias)
         if self.gated:
             gates, values = y.chunk(2, -1)
             y = ACTIVATIONS[self.activation](gates) * values
@@ -107,12 +138,12 @@ class ReferenceLinear(Linear):
             y = ACTIVATIONS[self.activation](y)
         return y if residual is None else y + residual
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor, chosen: Tensor | None) -> Tensor:
         """`x` times the weight's codes, unscaled."""
-        codes = self.weight
-        if self.steps is not None:
-            codes = Int4Codes(codes, self.steps, self.lows).widen()
-        return F.linear(x, codes.float())
+        grid = (None, None) if self.steps is None else (self.steps, self.lows)
+        if chosen is None:
+            return _matmul(x, self.weight, *grid)
+        return _grouped_matmul(x, self.weight, *grid, chosen, self.experts)
 
     def lookup(self, ids: Tensor) -> Tensor:
         if self.scheme == "none":
@@ -134,6 +165,7 @@ def _paged_attention(
     window: int,
     scale: float,
     eps: float,
+    soft_cap: float,
 ) -> Tensor:
     kv_heads, head_dim = cache.shape[-2:]
     q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], 1)
@@ -143,7 +175,7 @@ def _paged_attention(
             F.rms_norm(k, [head_dim], qk_norm[1], eps),
         )
     if rope is not None:
-        q, k = _turn(q, rope[positions]), _turn(k, rope[positions])
+        q, k = _apply_rope(q, rope[positions]), _apply_rope(k, rope[positions])
     largest = torch.finfo(cache.dtype).max
     new = torch.stack([k, v], 1).clamp(-largest, largest).to(cache.dtype)
     slots = cache.flatten(0, 1)
@@ -158,36 +190,41 @@ def _paged_attention(
         keys, values = slots[places].to(qkv.dtype).permute(1, 2, 0, 3)  # [kv_heads, context, dim]
         age = own[:, None] - context
         visible = (age >= 0) & (age < window) if window else age >= 0
-        out[begin:end] = F.scaled_dot_product_attention(
-            q[begin:end].transpose(0, 1)[None],
-            keys[None],
-            values[None],
-            visible,
-            scale=scale,
-            enable_gqa=True,
-        )[0].transpose(0, 1)
+        queries = q[begin:end].transpose(0, 1)
+        out[begin:end] = _attend(queries, keys, values, visible, scale, soft_cap).transpose(0, 1)
     return out.flatten(1)
 
 
-def _turn(x: Tensor, angles: Tensor) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
+    """Each is [heads, tokens, head_dim]."""
+    if not cap:
+        heads = (q[None], k[None], v[None])
+        return F.scaled_dot_product_attention(*heads, visible, scale=scale, enable_gqa=True)[0]
+    scores = q.unflatten(0, (len(k), -1)) @ k[:, None].mT * scale
+    weights = (cap * torch.tanh(scores / cap)).where(visible, -torch.inf).softmax(-1)
+    return (weights @ v[:, None]).flatten(0, 1)
+
+
+def _apply_rope(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].unbind(2)
-    a, b = x.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    a, b, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
 class ReferencePagedAttention(PagedAttention):
-    def forward(self, qkv: Tensor, step: Step, rope: Tensor | None) -> Tensor:
+    def forward(self, qkv: Tensor, metadata: AttentionMetadata, rope: Tensor | None) -> Tensor:
         shape = self.shape
         return _paged_attention(
             qkv,
             self.cache,
-            *step,
+            *metadata,
             rope,
             self.qk_norm,
             shape.heads,
             shape.window,
             shape.scale,
             shape.eps,
+            shape.soft_cap,
         )
 
 

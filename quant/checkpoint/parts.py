@@ -42,6 +42,8 @@ def encode(part: Layer | Tensor) -> tuple[Description, dict[str, Tensor]]:
         "gated": part.gated,
         "table": part.table,
     }
+    if part.experts > 1:
+        description["experts"] = part.experts
     return description, {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
@@ -88,24 +90,33 @@ def decode(
     if (activation := description["activation"]) not in get_args(Activation):
         raise ValueError(f"the activation {activation!r} is unknown")
     bias = get("bias", rows) if description["bias"] else None
-    return Layer(weight, bias, norm, activation, description["gated"], description["table"], scheme)
+    gated, table, experts = (
+        description["gated"],
+        description["table"],
+        description.get("experts", 1),
+    )
+    return Layer(weight, bias, norm, activation, gated, table, scheme, experts=experts)
 
 
 def dimensions(source: Source) -> dict[str, int]:
     """The sizes that a model's parts follow from, by its config."""
     config = source.family.read_config(source)
-    sizes = {"blocks": config.num_layers, "width": config.width, "hidden": config.hidden}
+    sizes = {"blocks": config.num_layers, "width": config.width}
     if isinstance(config, DecoderConfig):
-        shape = config.attention[0]
+        shape = config.blocks[0].attention
+        if experts := sum(block.experts.count for block in config.blocks if block.experts):
+            sizes["experts"] = experts
         return sizes | {
+            "hidden": config.blocks[0].hidden,
             "heads": shape.heads,
             "kv_heads": shape.kv_heads,
             "head_dim": shape.head_dim,
             "vocabulary": config.vocab_size,
             "tables": 1 if config.tied else 2,
-            "learned_positions": 0 if config.rope else config.max_positions,
+            "learned_positions": config.max_positions if config.learned_positions else 0,
         }
     return sizes | {
+        "hidden": config.hidden,
         "heads": config.heads,
         "patch": config.patch,
         "patch_rows": config.grid[0],

@@ -21,7 +21,9 @@ MODES: dict[str, dict[str, Any]] = {
 
 
 class _FloatLinear(ReferenceLinear):
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, chosen: Tensor | None = None
+    ) -> Tensor:
         if self.norm == "layer":
             x = F.layer_norm(x, x.shape[-1:], self.norm_weight, self.norm_bias, self.eps)
         elif self.norm == "rms":

@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend
+from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, PagedAttention
 from quant.compile.choose import graphs_for
 from quant.compile.graphs import Compilation, Graphs
 from quant.events import discard
 from quant.images import Preprocessing
 from quant.loading import LoadedParts, quantized
 from quant.models import decoder, llama, vision, vit
-from quant.models.decoder_config import DecoderConfig
+from quant.models.decoder_config import BlockConfig, DecoderConfig
 from quant.models.parts import Recipe
 from quant.models.rope import Rope
 from quant.options import Scheme
@@ -41,16 +41,16 @@ VIT_B = vision.VisionConfig(
 
 
 def llama_shape(layers: int, width: int, hidden: int, kv_heads: int) -> DecoderConfig:
+    attention = AttentionShape(width // 128, kv_heads, 128, 0, 128**-0.5, 1e-5)
+    rope = Rope(tuple(10_000 ** (-i / 64) for i in range(64)))
     return DecoderConfig(
         vocab_size=32000,
         max_positions=CONTEXT,
         width=width,
-        hidden=hidden,
         activation="silu",
         gated=True,
         eps=1e-5,
-        attention=(AttentionShape(width // 128, kv_heads, 128, 0, 128**-0.5, 1e-5),) * layers,
-        rope=Rope(tuple(10_000 ** (-i / 64) for i in range(64))),
+        blocks=(BlockConfig(attention, rope, hidden),) * layers,
         tied=False,
         end_tokens=frozenset(),
     )
@@ -101,15 +101,15 @@ class Decoder:
     def __init__(
         self, config: DecoderConfig, backend: Backend, scheme: Scheme, cache_dir: Path
     ) -> None:
-        assert config.rope
         parts = _parts(llama.recipe(config, _RandomWeights(biases=False)), scheme, backend)
-        pages, rope = CONTEXT // BLOCK_SIZE, config.rope.table(CONTEXT).cuda()
+        pages = CONTEXT // BLOCK_SIZE
         embedding = decoder.Embedding(config, parts)
-        head = decoder.Head(config, parts, embedding)
-        blocks = [decoder.Block(config, parts, i, pages) for i in range(config.num_layers)]
-        for block in blocks:
-            block.attend.cache.normal_()
-        self._body = _graphs([embedding, *decoder.in_runs(blocks, rope)], backend, cache_dir)
+        head = decoder.Head(config, parts, embedding.table)
+        ranges = decoder.layer_ranges(config, parts, pages, CONTEXT)
+        for module in nn.ModuleList(ranges).modules():
+            if isinstance(module, PagedAttention):
+                module.cache.normal_()
+        self._body = _graphs([embedding, *ranges], backend, cache_dir)
         self._head = _graphs([head], backend, cache_dir)
         self._table = torch.arange(pages, dtype=torch.int32)[None]
         self._device = "cpu" if backend.captures else backend.device

@@ -1,70 +1,154 @@
 """The decoder. It sees a flat run of tokens, whichever sequences they belong to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import cache
 
+import torch
 from torch import Tensor, nn
 
-from quant.backends.base import Step
-from quant.models.decoder_config import DecoderConfig
+from quant.backends.base import AttentionMetadata, Linear
+from quant.models.decoder_config import DecoderConfig, Experts
 from quant.models.parts import Parts
 
-# Blocks in one graph, at most, where no one operator runs them all. Longer runs start more slowly,
-# and shorter ones enter more graphs in each step.
-RUN_BLOCKS = 10
+# Blocks in one graph, at most, where each bucket is compiled. Longer ranges start more slowly, and
+# shorter ones enter more graphs in each step.
+RANGE_BLOCKS = 10
 
 
-class Block(nn.Module):
-    def __init__(self, config: DecoderConfig, parts: Parts, index: int, num_blocks: int) -> None:
+class RmsNorm(nn.Module):
+    weight: Tensor
+
+    def __init__(self, parts: Parts, name: str, eps: float) -> None:
         super().__init__()
-        at = f"blocks.{index}"
-        qk_norm = parts.tensor(f"{at}.qk_norm") if f"{at}.qk_norm" in parts else None
-        self.qkv, self.out, self.up, self.down = (
-            parts.linear(f"{at}.{name}") for name in ("qkv", "out", "up", "down")
-        )
-        self.attend = parts.backend.paged_attention(config.attention[index], num_blocks, qk_norm)
+        self.backend, self.eps = parts.backend, eps
+        self.register_buffer("weight", parts.tensor(name))
 
-    def forward(self, x: Tensor, step: Step, rope: Tensor | None) -> Tensor:
-        x = self.out(self.attend(self.qkv(x), step, rope), x)
-        return self.down(self.up(x), x)
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backend.rms_norm(x, self.weight, self.eps)
 
 
-class Run(nn.Module):
-    """Consecutive blocks, compiled as one: [tokens, width] -> [tokens, width]"""
+class Attention(nn.Module):
+    """Each sublayer maps [tokens, width] to the same, and adds `residual` if it gets one."""
 
     rope: Tensor | None
 
-    def __init__(self, blocks: Iterable[Block], rope: Tensor | None) -> None:
+    def __init__(
+        self, config: DecoderConfig, parts: Parts, index: int, num_blocks: int, rope: Tensor | None
+    ) -> None:
+        super().__init__()
+        at, shape = f"blocks.{index}", config.blocks[index].attention
+        self.qkv, self.out = parts.linear(f"{at}.qkv"), parts.linear(f"{at}.out")
+        qk_norm = parts.tensor(f"{at}.qk_norm") if config.qk_norm == "each_head" else None
+        self.attend = parts.backend.paged_attention(shape, num_blocks, qk_norm)
+        self.register_buffer("rope", rope)
+        self.widths = [n * shape.head_dim for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        self.q_norm, self.k_norm = (
+            RmsNorm(parts, f"{at}.{name}", config.eps) if config.qk_norm == "all_heads" else None
+            for name in ("q_norm", "k_norm")
+        )
+
+    def forward(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor | None) -> Tensor:
+        qkv = self.qkv(x)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k, v = qkv.split(self.widths, 1)
+            qkv = torch.cat([self.q_norm(q), self.k_norm(k), v], 1)
+        return self.out(self.attend(qkv, metadata, self.rope), residual)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, parts: Parts, index: int) -> None:
+        super().__init__()
+        self.up, self.down = (parts.linear(f"blocks.{index}.{name}") for name in ("up", "down"))
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        return self.down(self.up(x), residual)
+
+
+class MixtureOfExperts(FeedForward):
+    def __init__(self, parts: Parts, index: int, experts: Experts) -> None:
+        super().__init__(parts, index)
+        self.backend, self.experts = parts.backend, experts
+        self.router = parts.linear(f"blocks.{index}.router")
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        logits = self.router(x)  # [tokens, experts]
+        chosen = self.backend.top_k(logits, self.experts.per_token)  # [tokens, k]
+        outputs = self.down(self.up(x, chosen=chosen), chosen=chosen)  # [tokens, k, width]
+        y = self.backend.combine_experts(outputs, logits, chosen, self.experts.renormalize)
+        return y if residual is None else y + residual
+
+
+class Block(nn.Module):
+    """The norm before a sublayer, if it has one, is part of the sublayer's first `Linear`."""
+
+    def __init__(
+        self, config: DecoderConfig, parts: Parts, index: int, num_blocks: int, rope: Tensor | None
+    ) -> None:
+        super().__init__()
+        self.attention = Attention(config, parts, index, num_blocks, rope)
+        experts = config.blocks[index].experts
+        self.mlp = MixtureOfExperts(parts, index, experts) if experts else FeedForward(parts, index)
+        self.residual_scale = config.residual_scale
+        self.attention_norm, self.mlp_norm = (
+            RmsNorm(parts, f"blocks.{index}.{name}", config.eps) if config.post_norms else None
+            for name in ("post_attention_norm", "post_mlp_norm")
+        )
+
+    def forward(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        x = self._sublayer(self.attention, self.attention_norm, x, metadata)
+        return self._sublayer(self.mlp, self.mlp_norm, x)
+
+    def _sublayer(self, layer: nn.Module, norm: RmsNorm | None, x: Tensor, *rest: object) -> Tensor:
+        if norm is None and self.residual_scale == 1:
+            return layer(x, *rest, residual=x)  # Its last matmul adds the residual on the way out.
+        y = layer(x, *rest, residual=None)
+        return x + scaled(y if norm is None else norm(y), self.residual_scale)
+
+
+class LayerRange(nn.Module):
+    """Consecutive blocks, compiled as one: [tokens, width] -> [tokens, width]"""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
-        self.register_buffer("rope", rope)
 
     def forward(self, x: Tensor, positions: Tensor, starts: Tensor, block_tables: Tensor) -> Tensor:
-        step = Step(positions, starts, block_tables)
+        metadata = AttentionMetadata(positions, starts, block_tables)
         for block in self.blocks:
-            x = block(x, step, self.rope)
+            x = block(x, metadata)
         return x
 
 
-def in_runs(blocks: Sequence[Block], rope: Tensor | None) -> list[nn.Module]:
-    """Runs of equal length share their graphs, so a divisor is best unless it is very short."""
-    divisors = (n for n in range(RUN_BLOCKS, RUN_BLOCKS // 3, -1) if len(blocks) % n == 0)
-    length = next(divisors, RUN_BLOCKS)
-    return [Run(blocks[at : at + length], rope) for at in range(0, len(blocks), length)]
+def layer_ranges(
+    config: DecoderConfig, parts: Parts, num_blocks: int, max_context: int
+) -> list[nn.Module]:
+    """All the blocks. Ranges that are alike share their graphs, so a divisor of the number of
+    layers is the best length, unless it is very short."""
+    table = cache(lambda rope: rope and rope.table(max_context).to(parts.backend.device))
+    blocks = [
+        Block(config, parts, index, num_blocks, table(block.rope))
+        for index, block in enumerate(config.blocks)
+    ]
+    divisors = (n for n in range(RANGE_BLOCKS, RANGE_BLOCKS // 3, -1) if len(blocks) % n == 0)
+    length = next(divisors, RANGE_BLOCKS)
+    return [LayerRange(blocks[at : at + length]) for at in range(0, len(blocks), length)]
 
 
 class Embedding(nn.Module):
-    """int32 [tokens] -> [tokens, width]. It can be the first link of a chain of runs."""
+    """int32 [tokens] -> [tokens, width]. It can be the first link of a chain of layer ranges."""
 
     positions: Tensor | None
 
     def __init__(self, config: DecoderConfig, parts: Parts) -> None:
         super().__init__()
         self.table = parts.linear("head" if config.tied else "embedding")
-        self.register_buffer("positions", None if config.rope else parts.tensor("positions"))
+        self.scale = config.embedding_scale
+        learned = parts.tensor("positions") if config.learned_positions else None
+        self.register_buffer("positions", learned)
 
     def forward(self, tokens: Tensor, positions: Tensor | None = None, *rest: Tensor) -> Tensor:
         """Without `positions`, the tokens are one sequence from its start."""
-        x = self.table.lookup(tokens)
+        x = scaled(self.table.lookup(tokens), self.scale)
         if self.positions is None:
             return x
         return x + (self.positions[: len(x)] if positions is None else self.positions[positions])
@@ -73,9 +157,16 @@ class Embedding(nn.Module):
 class Head(nn.Module):
     """[rows, width] -> logits, float32 [rows, vocab]"""
 
-    def __init__(self, config: DecoderConfig, parts: Parts, embedding: Embedding) -> None:
+    def __init__(self, config: DecoderConfig, parts: Parts, table: Linear | None = None) -> None:
+        """`table` is the embedding's, if that is loaded already."""
         super().__init__()
-        self.project = embedding.table if config.tied else parts.linear("head")
+        self.project = table if config.tied and table is not None else parts.linear("head")
+        self.backend, self.scale, self.cap = parts.backend, config.logit_scale, config.logit_cap
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.project(hidden).float()
+        logits = scaled(self.project(hidden).float(), self.scale)
+        return self.backend.soft_cap(logits, self.cap) if self.cap else logits
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor

@@ -1,13 +1,13 @@
 """All that is known of a language model before its weights are read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from quant.backends.base import BLOCK_SIZE, AttentionShape
 from quant.errors import ModelError
 from quant.layers import Activation
-from quant.models.parts import scheme_of
+from quant.models.parts import ConfigReader, scheme_of
 from quant.models.rope import Rope
 from quant.options import Scheme
 from quant.rotation import padded
@@ -18,20 +18,42 @@ _BITS: dict[Scheme, float] = {"w8": 8, "w8a8": 8, "w4a8": 4.5}
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    renormalize: bool  # The weights of a token's experts add up to 1.
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    attention: AttentionShape
+    rope: Rope | None
+    hidden: int  # Of the feed-forward layer, or of each expert.
+    experts: Experts | None = None
+
+    def with_attention(self, **changes: Any) -> Self:
+        return replace(self, attention=replace(self.attention, **changes))
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     vocab_size: int
     max_positions: int
     width: int
-    hidden: int  # Of the feed-forward layer.
     activation: Activation
     gated: bool
     eps: float
-    attention: tuple[AttentionShape, ...]  # One for each layer.
-    rope: Rope | None  # None if positions are learned.
+    blocks: tuple[BlockConfig, ...]
     tied: bool  # The head is the embedding table.
     end_tokens: frozenset[int]  # The configs'. The tokenizer may name one more.
     biased: frozenset[str] = frozenset()  # The layers of a block that may have a bias.
-    qk_norm: bool = False
+    learned_positions: bool = False
+    qk_norm: Literal["each_head", "all_heads"] | None = None
+    post_norms: bool = False  # Each sublayer's output is normalized before it joins the residual.
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # Of each sublayer's output.
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # Logits become cap * tanh(logit / cap); 0 is none.
 
     @classmethod
     def read(cls, source: Source) -> Self:
@@ -39,42 +61,49 @@ class DecoderConfig:
 
     @property
     def num_layers(self) -> int:
-        return len(self.attention)
+        return len(self.blocks)
+
+    @property
+    def default_context(self) -> int:
+        """The longest context in which every answer is the one that the sequence gets alone."""
+        switches = (block.rope.long_from for block in self.blocks if block.rope)
+        return min(filter(None, [self.max_positions, *switches]))
 
     @property
     def kv_bytes_per_token(self) -> int:
-        depth = -(-self.attention[0].head_dim // BLOCK_SIZE) * BLOCK_SIZE
-        return self.num_layers * 2 * self.attention[0].kv_heads * depth * 2
+        shape = self.blocks[0].attention
+        depth = -(-shape.head_dim // BLOCK_SIZE) * BLOCK_SIZE
+        return self.num_layers * 2 * shape.kv_heads * depth * 2
 
     def weight_bytes(self, scheme: Scheme, skip: Sequence[str] = (), float_bits: int = 32) -> int:
         """An estimate, which leaves out scales and norms. `float_bits` is the back end's."""
         bits = _BITS | {"none": float_bits}
         layers = sum(
             rows * padded(inputs) * bits[scheme_of(name, scheme, skip)]
-            for name, (rows, inputs) in self._layer_shapes().items()
+            for name, rows, inputs in self._layer_shapes()
         )
-        positions = 0 if self.rope else self.max_positions * self.width * float_bits
+        positions = self.max_positions * self.width * float_bits if self.learned_positions else 0
         return int(layers + positions) // 8
 
-    def _layer_shapes(self) -> dict[str, tuple[int, int]]:
-        shape, width = self.attention[0], self.width
-        block = {
-            "qkv": ((shape.heads + 2 * shape.kv_heads) * shape.head_dim, width),
-            "out": (width, shape.heads * shape.head_dim),
-            "up": ((1 + self.gated) * self.hidden, width),
-            "down": (width, self.hidden),
-        }
-        tables = ["head"] if self.tied else ["head", "embedding"]
-        return dict.fromkeys(tables, (self.vocab_size, width)) | {
-            f"blocks.{i}.{name}": size
-            for i in range(self.num_layers)
-            for name, size in block.items()
-        }
+    def _layer_shapes(self) -> Iterator[tuple[str, int, int]]:
+        width = self.width
+        for name in ["head"] if self.tied else ["head", "embedding"]:
+            yield name, self.vocab_size, width
+        for index, block in enumerate(self.blocks):
+            at, shape = f"blocks.{index}", block.attention
+            experts = block.experts.count if block.experts else 1
+            yield f"{at}.qkv", (shape.heads + 2 * shape.kv_heads) * shape.head_dim, width
+            yield f"{at}.out", width, shape.heads * shape.head_dim
+            yield f"{at}.up", experts * (1 + self.gated) * block.hidden, width
+            yield f"{at}.down", experts * width, block.hidden
+            if block.experts:
+                yield f"{at}.router", experts, width
 
 
-def read_tied(source: Source, embedding: str, *, default: bool) -> bool:
+def read_tied(reader: ConfigReader, embedding: str) -> bool:
     """As in transformers, a stored head that differs from the embedding outranks the config."""
-    if not source.config.get("tie_word_embeddings", default):
+    source = reader.source
+    if not reader.get("tie_word_embeddings", False):
         return False
     if source.checkpoint:
         return source.checkpoint.dimensions.get("tables") != 2

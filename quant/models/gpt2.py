@@ -6,14 +6,14 @@ from torch import Tensor
 
 from quant.backends.base import AttentionShape
 from quant.layers import Layer
-from quant.models.decoder_config import DecoderConfig, read_end_tokens, read_tied
+from quant.models.decoder_config import BlockConfig, DecoderConfig, read_end_tokens, read_tied
 from quant.models.parts import ConfigReader, Recipe, for_each_block
 from quant.source import Source
 from quant.weights import Weights
 
 
 def read_config(source: Source) -> DecoderConfig:
-    reader = ConfigReader(source)
+    reader = ConfigReader(source, {"tie_word_embeddings": True})
     reader.require_task("LMHeadModel")
     reader.require("add_cross_attention", False)
     reader.require_attention(causal=True)
@@ -24,27 +24,29 @@ def read_config(source: Source) -> DecoderConfig:
     )
     scale = (width // heads) ** -0.5 if reader.get("scale_attn_weights", True) else 1.0
     by_depth = reader.get("scale_attn_by_inverse_layer_idx", False)
+    shapes = (
+        AttentionShape(heads, heads, width // heads, 0, scale / (i + 1 if by_depth else 1), 0.0)
+        for i in range(reader.size("num_hidden_layers", reader.size("n_layer", 12)))
+    )
     return DecoderConfig(
         vocab_size=reader.size("vocab_size", 50257),
         max_positions=reader.size("max_position_embeddings", reader.size("n_positions", 1024)),
         width=width,
-        hidden=reader.size("n_inner", 4 * width),
         activation=reader.activation("activation_function", "gelu_new"),
         gated=False,
         eps=reader.number("layer_norm_epsilon", 1e-5),
-        attention=tuple(
-            AttentionShape(heads, heads, width // heads, 0, scale / (i + 1 if by_depth else 1), 0.0)
-            for i in range(reader.size("num_hidden_layers", reader.size("n_layer", 12)))
+        blocks=tuple(
+            BlockConfig(shape, None, reader.size("n_inner", 4 * width)) for shape in shapes
         ),
-        rope=None,
-        tied=read_tied(source, "wte.weight", default=True),
+        learned_positions=True,
+        tied=read_tied(reader, "wte.weight"),
         end_tokens=read_end_tokens(source),
         biased=frozenset({"qkv", "out", "up", "down"}),
     )
 
 
 def recipe(config: DecoderConfig, weights: Weights) -> Recipe:
-    width, hidden = config.width, config.hidden
+    width, hidden = config.width, config.blocks[0].hidden
     norm = partial(weights.layer_norm, width=width, eps=config.eps)
 
     def dense(name: str, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """What lies between a family's checkpoint and a network: named parts, made one at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -30,8 +30,9 @@ def for_each_block(block: BlockRecipe, prefix: str, count: int) -> Recipe:
 
 
 def scheme_of(name: str, scheme: Scheme, skip: Sequence[str]) -> Scheme:
-    """The scheme of one layer. Embeddings and heads lose too much in int4, and stay in int8."""
-    if any(fnmatchcase(name, pattern) for pattern in skip):
+    """The scheme of one layer. Embeddings and heads lose too much in int4, and stay in int8.
+    Routers are small, and a rounding there would choose other experts."""
+    if any(fnmatchcase(name, pattern) for pattern in (*skip, "blocks.*.router")):
         return "none"
     return "w8a8" if scheme == "w4a8" and not name.startswith("blocks.") else scheme
 
@@ -64,7 +65,7 @@ class ConfigReader:
 
     def __init__(self, source: Source, defaults: Mapping[str, Any] | None = None) -> None:
         """`defaults` stand for keys that the file lacks, but not for those that it sets to null."""
-        self._name, self._config = source.name, {**(defaults or {}), **source.config}
+        self.source, self._config = source, {**(defaults or {}), **source.config}
         self.model_type: str = source.config["model_type"]
 
     def get(self, key: str, default: T) -> T:
@@ -82,6 +83,15 @@ class ConfigReader:
         if type(value) not in (int, float) or not value > 0:
             self.refuse(key, "It must be a positive number.")
         return float(value)
+
+    def each_layer(self, key: str, default: Sequence[T], choices: Collection[T]) -> Sequence[T]:
+        """A list with one of `choices` for each layer, as `default` has."""
+        values = self.get(key, default)
+        if not isinstance(values, list) or len(values) != len(default):
+            self.refuse(key, f"It must be a list of {len(default)}, one for each layer.")
+        if any(value not in list(choices) for value in values):
+            self.refuse(key, f"Each layer must be {' or '.join(map(str, choices))}.")
+        return values
 
     def divisor(self, key: str, of: int, default: int | None = None) -> int:
         if of % self.size(key, default):
@@ -114,6 +124,6 @@ class ConfigReader:
 
     def refuse(self, key: str, remedy: str) -> NoReturn:
         raise ModelError(
-            f"{self._name} has {key}={self._config.get(key)!r} in its config.json, "
+            f"{self.source.name} has {key}={self._config.get(key)!r} in its config.json, "
             f"which is not supported. {remedy}"
         )

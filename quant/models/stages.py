@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from quant.backends.base import BLOCK_SIZE, Step
+from quant.backends.base import BLOCK_SIZE, AttentionMetadata
 from quant.models import decoder, vision
 from quant.models.decoder_config import DecoderConfig
 from quant.models.parts import Parts
@@ -32,7 +32,7 @@ def text_stages(config: DecoderConfig, longest: int) -> list[Stage]:
     return [
         partial(decoder.Embedding, config),
         *(partial(WindowBlock, config, index=i, longest=longest) for i in range(config.num_layers)),
-        lambda parts: parts.linear("head"),
+        partial(decoder.Head, config),
     ]
 
 
@@ -42,16 +42,12 @@ class WindowBlock(nn.Module):
     def __init__(self, config: DecoderConfig, parts: Parts, index: int, longest: int) -> None:
         super().__init__()
         blocks, device = -(-longest // BLOCK_SIZE), parts.backend.device
-        self.block = decoder.Block(config, parts, index, blocks)
-        self._rope = config.rope.table(longest).to(device) if config.rope else None
+        rope = config.blocks[index].rope
+        table = rope.table(longest).to(device) if rope else None
+        self.block = decoder.Block(config, parts, index, blocks, table)
         self._table = torch.arange(blocks, dtype=torch.int32, device=device)[None]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.block(x, self._step(len(x)), self._rope)
-
-    def attend(self, qkv: Tensor) -> Tensor:
-        return self.block.attend(qkv, self._step(len(qkv)), self._rope)
-
-    def _step(self, tokens: int) -> Step:
-        positions = torch.arange(tokens, dtype=torch.int32, device=self._table.device)
-        return Step(positions, positions.new_tensor([0, tokens]), self._table)
+        positions = torch.arange(len(x), dtype=torch.int32, device=x.device)
+        starts = positions.new_tensor([0, len(x)])
+        return self.block(x, AttentionMetadata(positions, starts, self._table))

@@ -12,7 +12,7 @@ from torch import Tensor
 from quant.backends.base import BLOCK_SIZE
 from quant.events import Padded
 from quant.loading import load
-from quant.models.decoder import Block, Embedding, Head, in_runs
+from quant.models.decoder import Embedding, Head, layer_ranges
 from quant.models.decoder_config import DecoderConfig
 from quant.runtime import Runtime
 from quant.source import Source
@@ -55,16 +55,15 @@ class DecoderRunner:
         # Prompt log-probabilities need many rows even where few sequences run.
         self.head_buckets = buckets_up_to(min(max_tokens, max(max_sequences, 16), _MOST_HEAD_ROWS))
         self._emit, self._device, self._dtype = runtime.emit, runtime.device, runtime.backend.dtype
-        rope = config.rope.table(max_context).to(self._device) if config.rope else None
         with load(source, runtime) as (parts, cache):
             self._embed = Embedding(config, parts)
-            head = Head(config, parts, self._embed)
-            blocks = [Block(config, parts, i, num_blocks) for i in range(config.num_layers)]
+            head = Head(config, parts, self._embed.table)
+            ranges = layer_ranges(config, parts, num_blocks, max_context)
         self.weight_bytes = parts.weight_bytes
         # A program or a CUDA graph takes the whole step. Otherwise one more graph to enter costs
         # more than the embedding's Python.
         self._whole = runtime.backend.captures or runtime.backend.name == "native"
-        chain = [self._embed] * self._whole + in_runs(blocks, rope)
+        chain = [self._embed] * self._whole + ranges
         self._body = runtime.compile(chain, cache, self.token_buckets, row_inputs=2)
         self._head = runtime.compile([head], cache, self.head_buckets, row_inputs=1)
         self.needs_padding = self._body.needs_padding

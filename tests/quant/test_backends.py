@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from quant import system
 from quant.backends import choose
-from quant.backends.base import BLOCK_SIZE, AttentionShape, Step
+from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape
 from quant.backends.check import check
 from quant.backends.native import build
 from quant.backends.native.backend import NativeBackend
@@ -147,7 +147,8 @@ def test_beside_an_outlier_a_stepped_layer_is_as_good_as_eight_bits(native):
 @pytest.mark.parametrize(("scheme", "stepped"), [("none", 0), ("w8", 0), ("w8a8", 0), ("w8a8", 1)])
 def test_a_table_gives_back_its_rows(backend, scheme, stepped):
     weight, ids = torch.randn(77, 100), torch.tensor([76, 0, 33], dtype=torch.int32)
-    table = backend.linear(quantize_layer(Layer(weight, table=True, stepped=stepped), scheme))
+    layer = quantize_layer(Layer(weight, table=True), scheme)
+    table = backend.linear(replace(layer, stepped=stepped))
     torch.testing.assert_close(table.lookup(ids), weight[ids], atol=0.04, rtol=0)
     with pytest.raises(IndexError):
         table.lookup(ids + 1)
@@ -183,8 +184,8 @@ def attend_in_chunks(backend, shape, qkv, chunk_sizes):
         padding = torch.full((3, qkv.shape[2]), torch.nan)
         tokens = torch.cat([*qkv[:, start : start + size], padding])
         positions = torch.cat([torch.arange(start, start + size).repeat(2), torch.zeros(3)]).int()
-        step = Step(positions, torch.tensor([0, size, 2 * size]).int(), tables)
-        outputs.append(attention(tokens, step, rope)[:-3].view(2, size, -1))
+        metadata = AttentionMetadata(positions, torch.tensor([0, size, 2 * size]).int(), tables)
+        outputs.append(attention(tokens, metadata, rope)[:-3].view(2, size, -1))
         start += size
 
 
@@ -192,7 +193,7 @@ def attend_in_chunks(backend, shape, qkv, chunk_sizes):
     "shape",
     [
         AttentionShape(9, 3, 64, window=0, scale=0.125, eps=0.0),
-        AttentionShape(7, 1, 24, window=21, scale=0.2, eps=1e-6),
+        AttentionShape(7, 1, 24, window=21, scale=0.2, eps=1e-6, soft_cap=1.5),
         AttentionShape(2, 2, 128, window=1, scale=0.1, eps=0.0),
     ],
 )
@@ -207,6 +208,47 @@ def test_paged_attention_matches_the_reference_however_it_is_chunked(native, sha
         assert torch.equal(attend_in_chunks(native, shape, qkv, sizes), whole)
 
 
+def assert_experts_match_the_reference(backend, scheme, tokens, atol=0.03):
+    """The last expert is never chosen, and its NaN must not be read."""
+    torch.manual_seed(0)
+    up, down = torch.randn(5 * 2 * 35, 70) / 8, torch.randn(5 * 70, 35) / 6
+    bias = torch.randn(5, 2 * 35).index_fill(0, torch.tensor(4), torch.nan).flatten()
+    layers = (Layer(up, bias, None, "silu", True, experts=5), Layer(down, experts=5))
+    x, logits = torch.randn(tokens, 70), torch.rand(tokens, 5).argsort(1) / 2
+    logits[:, 4] = -1
+
+    def mixture(backend, renormalize):
+        up, down = (backend.linear(quantize_layer(layer, scheme)) for layer in layers)
+        own, scores = (each.to(backend.device, backend.dtype) for each in (x, logits))
+        chosen = backend.top_k(scores, 2)
+        outputs = down(up(own, chosen=chosen), chosen=chosen)
+        return backend.combine_experts(outputs, scores, chosen, renormalize).float().cpu()
+
+    for renormalize in (False, True):
+        expected = mixture(ReferenceBackend.rounding_as(backend), renormalize)
+        torch.testing.assert_close(mixture(backend, renormalize), expected, atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_experts_match_the_reference(backend, scheme, tokens):
+    assert_experts_match_the_reference(backend, scheme, tokens)
+
+
+def test_a_router_with_ties_or_nan_still_chooses_distinct_experts(native):
+    logits = torch.tensor([[1, 3, 3, 2, 3], [torch.nan] * 5, [0, torch.nan, 5, 1, 7]])
+    ties, *odd = native.top_k(logits, 3).tolist()
+    assert ties == [1, 2, 4]
+    assert all(len(set(row) & set(range(5))) == 3 for row in odd)
+
+
+def test_norms_caps_and_means_match_the_reference(native):
+    x, weight = 30 * torch.randn(3, 200, 77), torch.randn(77)
+    for name, rest in {"rms_norm": (weight, 1e-6), "soft_cap": (20.0,), "mean": ()}.items():
+        actual, expected = (getattr(each, name)(x, *rest) for each in (native, ReferenceBackend()))
+        torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_start_up_check_passes(backend, scheme):
     check(backend, scheme)
@@ -215,14 +257,14 @@ def test_the_start_up_check_passes(backend, scheme):
 class Saturating(ReferenceLinear):
     """What vpmaddubsw makes of 8-bit activations."""
 
-    def product(self, x):
+    def matmul(self, x, chosen):
         pairs = ((x[:, None] + 128) * self.weight).unflatten(-1, (-1, 2)).sum(-1)
         return pairs.clamp(-32768, 32767).sum(-1) - 128.0 * self.weight.sum(1)
 
 
 def test_a_back_end_that_saturates_is_refused_and_auto_passes_it_over(monkeypatch):
     monkeypatch.setattr(NativeBackend, "linear", lambda self, layer: Saturating(layer, 127))
-    with pytest.raises(BackendError, match=r"native back end is wrong here: its w8a8 product"):
+    with pytest.raises(BackendError, match=r"native back end is wrong here: its w8a8 matmul"):
         choose.choose(LoadOptions(backend="native"), "w8a8")
     backend, reason = choose.choose(LoadOptions(device="cpu"), "w8a8")
     assert backend.name == "onednn"

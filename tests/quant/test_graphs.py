@@ -54,6 +54,12 @@ def test_modules_that_differ_in_a_private_attribute_or_a_hook_share_no_graph():
     assert compiled(Hidden(2), Hidden(3), hooked)[0](torch.ones(2)).tolist() == [13, 13]
 
 
+def test_modules_that_share_their_tensors_differently_share_no_graph():
+    same, apart = (nn.Sequential(Scale(1, 1.0), Scale(1, 10.0)) for _ in range(2))
+    same[1].shift = same[0].shift
+    assert compiled(same, apart)[0](torch.zeros(1)).tolist() == [13]
+
+
 def test_a_new_shape_is_reported_once_with_its_failed_guard():
     graphs, runtime, seen = compiled(Scale(2, 0.0), Scale(3, 0.0))
     graphs(torch.ones(1))

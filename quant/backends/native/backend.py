@@ -11,9 +11,16 @@ import torch
 from torch import Tensor
 
 from quant import system
-from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, Linear, PagedAttention, Step
+from quant.backends.base import (
+    BLOCK_SIZE,
+    AttentionMetadata,
+    AttentionShape,
+    Backend,
+    Linear,
+    PagedAttention,
+)
 from quant.backends.native import build
-from quant.backends.native.pack import Target, features_of, pack
+from quant.backends.native.pack import Target, pack, sizes_of
 from quant.errors import BackendError
 from quant.layers import Layer
 from quant.options import default_cache_dir
@@ -23,11 +30,16 @@ class NativeLinear(Linear):
     packed: Tensor
 
     def __init__(self, ops: Any, packed: Tensor) -> None:
-        super().__init__(*features_of(packed))
+        super().__init__(*sizes_of(packed))
         self.linear_op, self.lookup_op = ops.linear.default, ops.lookup.default
+        self.grouped_op = ops.grouped_linear.default
         self.register_buffer("packed", packed)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, chosen: Tensor | None = None
+    ) -> Tensor:
+        if chosen is not None:
+            return self.grouped_op(x, self.packed, chosen, (*chosen.shape, self.out_features))
         added = None if residual is None else residual.contiguous()
         shape = (*x.shape[:-1], self.out_features)
         return self.linear_op(x.contiguous(), self.packed, added, shape)
@@ -59,10 +71,10 @@ class NativePagedAttention(PagedAttention):
         super().__init__(shape, cache, qk_norm)
         self.op = ops.paged_attention.default
 
-    def forward(self, qkv: Tensor, step: Step, rope: Tensor | None) -> Tensor:
+    def forward(self, qkv: Tensor, metadata: AttentionMetadata, rope: Tensor | None) -> Tensor:
         shape = self.shape
         return self.op(
-            *(qkv, self.cache, *step, rope, self.qk_norm),
+            *(qkv, self.cache, *metadata, rope, self.qk_norm),
             *(shape.heads, shape.window, shape.scale, shape.eps, shape.soft_cap),
             (qkv.shape[0], shape.heads * shape.head_dim),
         )
@@ -111,6 +123,15 @@ class NativeBackend(Backend):
 
     def mean(self, x: Tensor) -> Tensor:
         return self.ops.mean.default(x.contiguous(), (x.shape[0], x.shape[2]))
+
+    def top_k(self, logits: Tensor, k: int) -> Tensor:
+        return self.ops.top_k.default(logits, (logits.shape[0], k))
+
+    def combine_experts(
+        self, outputs: Tensor, logits: Tensor, chosen: Tensor, renormalize: bool
+    ) -> Tensor:
+        shape = (outputs.shape[0], outputs.shape[2])
+        return self.ops.combine_experts.default(outputs, logits, chosen, renormalize, shape)
 
     def compile_arguments(self) -> dict[str, Any]:
         from quant.backends.native.compiler import compile_graph  # It imports torch's compiler.

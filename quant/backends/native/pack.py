@@ -15,7 +15,7 @@ from quant.rotation import RUN, padded
 _FORMATS = ("none", "w8", "w8a8", "w4a8", "stepped")
 _NORMS = (None, "layer", "rms")
 _ACTIVATIONS = ("none", "gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
-_HEADER = struct.Struct("=6if36x")
+_HEADER = struct.Struct("=6ifi32x")
 _WEIGHT_OFFSET = 128
 _SLICE_VALUES = 1 << 22  # Packed at a time, to bound the temporary copies.
 
@@ -28,23 +28,23 @@ class Target(NamedTuple):
     activation_steps: int
 
 
-def features_of(packed: Tensor) -> tuple[int, int]:
-    """A packed layer's (in_features, out_features)."""
-    _, in_features, out_features, *_ = _HEADER.unpack_from(packed.numpy().data)
-    return in_features, out_features
+def sizes_of(packed: Tensor) -> tuple[int, int, int]:
+    """A packed layer's (in_features, out_features, experts)."""
+    _, in_features, out_features, *_, followers = _HEADER.unpack_from(packed.numpy().data)
+    return in_features, out_features, 1 + followers
 
 
 def pack(layer: Layer, target: Target) -> Tensor:
     layer = replace(layer, stepped=layer.stepped and target.activation_steps > 1)
     columns = _columns(layer, target.panel_width)
     head, first = _head(layer), _panels(layer, columns[:1], target)
-    packed = torch.empty(len(head) + len(columns) * first.numel(), dtype=torch.uint8)
-    packed[: len(head)] = head
-    panels = packed[len(head) :].view(len(columns), -1)
+    packed = torch.empty(layer.experts, len(head) + len(columns) * first.numel(), dtype=torch.uint8)
+    packed[:, : len(head)] = head
     count = max(1, _SLICE_VALUES // (target.panel_width * layer.in_features))
-    for out, some in zip(panels.split(count), columns.split(count), strict=True):
-        out.copy_(_panels(layer, some, target))
-    return packed
+    for index, panels in enumerate(packed[:, len(head) :].unflatten(1, (len(columns), -1))):
+        for out, some in zip(panels.split(count), columns.split(count), strict=True):
+            out.copy_(_panels(layer.expert(index), some, target))
+    return packed.flatten()
 
 
 def _head(layer: Layer) -> Tensor:
@@ -57,6 +57,7 @@ def _head(layer: Layer) -> Tensor:
         layer.gated,
         _NORMS.index(norm.kind if norm else None),
         norm.eps if norm else 0.0,
+        layer.experts - 1,
     )
     vectors = torch.zeros(3, depth)
     if norm:
@@ -86,8 +87,10 @@ def _panels(layer: Layer, columns: Tensor, target: Target) -> Tensor:
     else:
         scale = weight.scale[columns]
         if isinstance(weight.codes, Int4Codes):
-            int4 = weight.codes.take(columns.flatten())
-            codes, body = int4.widen().unflatten(0, columns.shape), _int4_body(int4, columns.shape)
+            int4 = weight.codes[columns.flatten()]
+            nibbles = int4.unpaired()
+            codes = int4.widen(nibbles).unflatten(0, columns.shape)
+            body = _int4_body(int4, nibbles, columns.shape)
         else:
             codes = weight.codes[columns]
             stored = codes.view(torch.uint8) + _WEIGHT_OFFSET if layer.stepped else codes
@@ -111,9 +114,9 @@ def _longest_lanes(codes: Tensor) -> Tensor:
     return (squares[..., 0::2] + squares[..., 1::2]).amax((-2, -1))
 
 
-def _int4_body(codes: Int4Codes, shape: torch.Size) -> Tensor:
+def _int4_body(codes: Int4Codes, nibbles: Tensor, shape: torch.Size) -> Tensor:
     # From here on an int32 is a lane: [panels, width, runs, lanes of the run].
-    low, high = codes.unpaired().view(*shape, -1, RUN // 8, 2, 4).unbind(-2)
+    low, high = nibbles.view(*shape, -1, RUN // 8, 2, 4).unbind(-2)
     lanes = (low | high << 4).view(torch.int32)[..., 0]
     grids = torch.stack([codes.steps, codes.lows.view(torch.uint8)], -1).view(*shape, -1, 4)
     return torch.cat([grids.view(torch.int32), lanes], -1).permute(0, 2, 3, 1)

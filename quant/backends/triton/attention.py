@@ -22,8 +22,11 @@ def start_softmax(QUERIES: tl.constexpr, DIM: tl.constexpr):
 
 
 @triton.jit
-def add_keys(peak, total, mixed, q, k, v, visible, scale):
+def add_keys(peak, total, mixed, q, k, v, visible, scale, CAP: tl.constexpr = 0.0):
+    """`CAP` is the soft cap of the scores before their scale, or 0."""
     scores = tl.dot(q, k.T)
+    if CAP != 0:
+        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from quant.backends.base import (
     BLOCK_SIZE,
+    AttentionMetadata,
     AttentionShape,
     Backend,
     KernelCompile,
     Linear,
     PagedAttention,
-    Step,
 )
-from quant.backends.triton import attention, paged, product, prologue
+from quant.backends.triton import attention, experts, paged, product, prologue
 from quant.backends.triton.launch import INTERPRETED, gpu, recording_compiles, start_driver
 from quant.backends.triton.tuning import tuning
 from quant.errors import BackendError
@@ -53,6 +53,29 @@ def _linear(
 def _(x: Tensor, *rest: Any) -> Tensor:
     values, gated = rest[3], rest[8]
     return x.new_empty(*x.shape[:-1], len(values) // (1 + gated))
+
+
+@torch.library.custom_op("warmserve_triton::grouped_linear", mutates_args=())
+def _grouped_linear(
+    x: Tensor, chosen: Tensor, gain: Tensor, shift: Tensor | None,
+    values: Tensor, grids: Tensor | None, scale: Tensor | None, bias: Tensor | None,
+    activation: str, gated: bool, norm: str, eps: float, scheme: str, dtype: torch.dtype,
+    count: int,
+) -> Tensor:  # fmt: skip
+    out = x.new_empty(*chosen.shape, len(values) // count // (1 + gated))
+    rows = x.contiguous().view(-1, len(gain))
+    experts.multiply(
+        *prologue.prepare(rows, gain, shift, norm, eps, scheme, dtype),
+        product.Weight(values, grids, scale, bias, activation, gated),
+        *(chosen, count, out.flatten(0, 1)),
+    )
+    return out
+
+
+@_grouped_linear.register_fake
+def _(x: Tensor, chosen: Tensor, *rest: Any) -> Tensor:
+    values, gated, count = rest[2], rest[7], rest[-1]
+    return x.new_empty(*chosen.shape, len(values) // count // (1 + gated))
 
 
 @torch.library.custom_op("warmserve_triton::look_up", mutates_args=())
@@ -93,10 +116,11 @@ def _(qkv: Tensor, heads: int, queries: int) -> Tensor:
 def _paged_attention(
     qkv: Tensor, cache: Tensor, positions: Tensor, starts: Tensor, block_tables: Tensor,
     rope: Tensor | None, qk_norm: Tensor | None, heads: int, window: int, scale: float, eps: float,
+    soft_cap: float,
 ) -> Tensor:  # fmt: skip
-    shape = AttentionShape(heads, cache.shape[1], cache.shape[4], window, scale, eps)
-    step = Step(positions, starts, block_tables)
-    return paged.attend(qkv.contiguous(), cache, step, rope, qk_norm, shape)
+    shape = AttentionShape(heads, cache.shape[1], cache.shape[4], window, scale, eps, soft_cap)
+    metadata = AttentionMetadata(positions, starts, block_tables)
+    return paged.attend(qkv.contiguous(), cache, metadata, rope, qk_norm, shape)
 
 
 @_paged_attention.register_fake
@@ -114,7 +138,7 @@ class TritonLinear(Linear):
     bias: Tensor | None
 
     def __init__(self, layer: Layer, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(layer.in_features, layer.out_features)
+        super().__init__(layer.in_features, layer.out_features, layer.experts)
         norm, weight, width = layer.norm, layer.weight, layer.in_features
         self.scheme, self.activation, self.gated = layer.scheme, layer.activation, layer.gated
         self.norm, self.eps = (norm.kind, norm.eps) if norm else ("none", 0.0)
@@ -126,7 +150,7 @@ class TritonLinear(Linear):
         def by_column(tensor: Tensor) -> Tensor:
             tensor = tensor.detach().to(device, copy=True)
             if layer.gated:
-                tensor = torch.stack(tensor.chunk(2), 1).flatten(0, 1)
+                tensor = tensor.unflatten(0, (layer.experts, 2, -1)).transpose(1, 2).flatten(0, 2)
             return tensor.contiguous()
 
         grids = scale = None
@@ -152,11 +176,16 @@ class TritonLinear(Linear):
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return _linear(
-            x, residual, self.gain, self.shift, self.values, self.grids, self.scale, self.bias,
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, chosen: Tensor | None = None
+    ) -> Tensor:
+        layer = (
+            self.gain, self.shift, self.values, self.grids, self.scale, self.bias,
             self.activation, self.gated, self.norm, self.eps, self.scheme, self.dtype,
         )  # fmt: skip
+        if chosen is None:
+            return _linear(x, residual, *layer)
+        return _grouped_linear(x, chosen, *layer, self.experts)
 
     def lookup(self, ids: Tensor) -> Tensor:
         if self.scheme == "none":
@@ -165,11 +194,11 @@ class TritonLinear(Linear):
 
 
 class TritonPagedAttention(PagedAttention):
-    def forward(self, qkv: Tensor, step: Step, rope: Tensor | None) -> Tensor:
+    def forward(self, qkv: Tensor, metadata: AttentionMetadata, rope: Tensor | None) -> Tensor:
         shape = self.shape
         return _paged_attention(
-            qkv, self.cache, *step, rope, self.qk_norm,
-            shape.heads, shape.window, shape.scale, shape.eps,
+            qkv, self.cache, *metadata, rope, self.qk_norm,
+            shape.heads, shape.window, shape.scale, shape.eps, shape.soft_cap,
         )  # fmt: skip
 
 

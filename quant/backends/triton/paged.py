@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quant.backends.base import BLOCK_SIZE, AttentionShape, Step
+from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape
 from quant.backends.triton.attention import LOG2_E, add_keys, start_softmax
 from quant.backends.triton.launch import Launch, await_inputs, block_for, gpu
 
@@ -36,18 +36,19 @@ def _narrow(x):
 def _store_step(
     qkv, cache, positions, starts, tables, rope, qk_norm, queries, out, sequences, table_width, eps,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    SEQUENCES: tl.constexpr, MEMBERS: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
+    SEQUENCES: tl.constexpr, MEMBERS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Normalizes and turns one token's key and the GROUP queries that share it, and stores them."""
+    """Stores one token's key and the GROUP queries that share it, with their norm and RoPE."""
     HEADS: tl.constexpr = GROUP * KV_HEADS
-    HALF: tl.constexpr = HEAD_DIM // 2
+    HALF: tl.constexpr = ROTARY // 2
     token, kv_head = tl.program_id(0), tl.program_id(1)
     member, dim = tl.arange(0, MEMBERS)[:, None], tl.arange(0, DIM)[None, :]
     is_query, is_key = (member < GROUP) & (dim < HEAD_DIM), (member == GROUP) & (dim < HEAD_DIM)
     head = tl.where(member < GROUP, kv_head * GROUP + member, HEADS + kv_head)
     own = (token.to(tl.int64) * HEADS + head) * HEAD_DIM + dim
     source = qkv + (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
-    partner = tl.where(dim < HALF, dim + HALF, dim - HALF)  # The channel that each turns with.
+    partner = tl.where(dim < HALF, dim + HALF, dim - HALF)  # The other channel of RoPE's pair.
     await_inputs(OVERLAP)
 
     each = tl.arange(0, SEQUENCES)
@@ -65,9 +66,9 @@ def _store_step(
         x *= factor * tl.load(weights + dim, dim < HEAD_DIM, 0.0)
         other *= factor * tl.load(weights + partner, dim < HEAD_DIM, 0.0)
     if rope is not None:
-        angles = rope + position * HEAD_DIM + dim % HALF
+        angles = rope + position * ROTARY + dim % HALF
         cos, sin = tl.load(angles, real, 0.0), tl.load(angles + HALF, real, 0.0)
-        x = x * cos + tl.where(dim < HALF, -other, other) * sin
+        x = tl.where(dim < ROTARY, x * cos + tl.where(dim < HALF, -other, other) * sin, x)
     tl.store(queries + own, _narrow(x), is_query)
     target = (cache + slot + dim).broadcast_to(MEMBERS, DIM)
     tl.store(target, _narrow(x), is_key & real)
@@ -80,7 +81,7 @@ def _attend_to_pages(
     queries, cache, positions, starts, tables, out, shares, sequences, table_width, splits, scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
     SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    CAP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One tile of a sequence's queries, all of one key head, over one split of their context."""
     TOKENS: tl.constexpr = ROWS // GROUP
@@ -119,7 +120,7 @@ def _attend_to_pages(
         v = tl.load(cache + slots + _BLOCK * HEAD_DIM, written, 0.0)
         age = position[:, None] - key[None, :]
         visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
-        peak, total, mixed = add_keys(peak, total, mixed, q, k, v, visible, scale)
+        peak, total, mixed = add_keys(peak, total, mixed, q, k, v, visible, scale, CAP)
 
     total = tl.where(total == 0, 1.0, total)  # The split held no key that this query sees.
     if shares is not None:
@@ -147,10 +148,10 @@ def _join_splits(
 
 
 def attend(
-    qkv: Tensor, cache: Tensor, step: Step, rope: Tensor | None, qk_norm: Tensor | None,
-    shape: AttentionShape,
+    qkv: Tensor, cache: Tensor, metadata: AttentionMetadata, rope: Tensor | None,
+    qk_norm: Tensor | None, shape: AttentionShape,
 ) -> Tensor:  # fmt: skip
-    tokens, (sequences, table_width) = len(qkv), step.block_tables.shape
+    tokens, (sequences, table_width) = len(qkv), metadata.block_tables.shape
     heads, kv_heads, head_dim = shape.heads, shape.kv_heads, shape.head_dim
     group, dim = heads // kv_heads, block_for(head_dim)
     sizes = {"GROUP": group, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim, "DIM": dim}
@@ -159,7 +160,8 @@ def attend(
     queries = torch.empty_like(out, dtype=torch.float16)
     Launch(
         _store_step, (tokens, kv_heads),
-        qkv, cache, *step, rope, qk_norm, queries, out, sequences, table_width, shape.eps,
+        qkv, cache, *metadata, rope, qk_norm, queries, out, sequences, table_width, shape.eps,
+        ROTARY=head_dim if rope is None else 2 * rope.shape[-1],
         MEMBERS=triton.next_power_of_2(group + 1), num_warps=1 if group < 4 else 4, **sizes,
     )()  # fmt: skip
 
@@ -178,12 +180,13 @@ def attend(
         shares = parts.new_empty(tokens, heads, splits)
     Launch(
         _attend_to_pages, (tiles, kv_heads, splits),
-        queries, cache, *step, parts, shares, sequences, table_width, splits, LOG2_E * shape.scale,
-        WINDOW=shape.window, ROWS=rows, KEYS=keys, num_stages=stages, **sizes,
+        queries, cache, *metadata, parts, shares, sequences, table_width, splits,
+        LOG2_E * shape.scale, WINDOW=shape.window, CAP=shape.soft_cap / shape.scale,
+        ROWS=rows, KEYS=keys, num_stages=stages, **sizes,
     )()  # fmt: skip
     if splits > 1:
         Launch(
             _join_splits, (tokens, heads),
-            parts, shares, step.starts, out, sequences, splits, head_dim, _MOST_SPLITS, dim,
+            parts, shares, metadata.starts, out, sequences, splits, head_dim, _MOST_SPLITS, dim,
         )()  # fmt: skip
     return out

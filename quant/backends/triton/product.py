@@ -63,7 +63,7 @@ def _dot4(a, b, sums):
 
 
 @triton.jit
-def _tile_sums(
+def tile_sums(
     x, weight, grids, first_row, first_column,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
@@ -109,7 +109,7 @@ def _one_tile(
     top = tile // in_band * _BAND
     height = tl.minimum(tl.cdiv(rows, HEIGHT) - top, _BAND)
     row, column = (top + tile % in_band % height) * HEIGHT, tile % in_band // height * WIDTH
-    sums = _tile_sums(x, weight, grids, row, column, COLUMNS, DEPTH, TURN)
+    sums = tile_sums(x, weight, grids, row, column, COLUMNS, DEPTH, TURN)
     scales, biases = column_terms(scale, bias, column, WIDTH, COLUMNS)
     finish(
         sums, row, column, x_scale, scales, biases, residual, out, rows, COLUMNS, ACTIVATION, GATED

@@ -45,12 +45,14 @@ def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecyc
             block_size=BLOCK_SIZE,
             max_positions=config.max_positions,
             max_sequences=max_sequences,
+            default_context=config.default_context,
         ),
         torch.cuda.mem_get_info(runtime.device)[0] if on_gpu else memory_limit(),
         on_gpu=on_gpu,
         kv_cache=settings.kv_cache,
         max_context=settings.max_context,
     )
+    _explain_longrope(source, config, plan.max_context)
     runner = DecoderRunner(
         source,
         runtime,
@@ -88,3 +90,20 @@ def _generation_defaults(source: Source, settings: ModelSettings) -> GenerationD
             ", ".join(defaults.unsupported),
         )
     return defaults
+
+
+def _explain_longrope(source: Source, config: DecoderConfig, max_context: int) -> None:
+    """transformers chooses the factors by each sequence's length, so its cached keys can go stale.
+    Here they hold for all sequences."""
+    short = config.default_context
+    if max_context > short:
+        log.warning(
+            "%s uses LongRoPE's long factors for every request, as max_context is above %d. "
+            "Shorter sequences then differ from transformers'.",
+            *(source.name, short),
+        )
+    elif short < config.max_positions:
+        log.info(
+            "%s uses LongRoPE's short factors. A --max-context above %d, up to %d, takes the long.",
+            *(source.name, short, config.max_positions),
+        )

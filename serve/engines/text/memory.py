@@ -20,6 +20,7 @@ class Footprint:
     block_size: int
     max_positions: int
     max_sequences: int
+    default_context: int | None = None  # If it is less than all the positions.
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def plan_memory(
     of_limit = f"{size_text(limit)} of {'free GPU memory' if on_gpu else 'usable memory'}"
     block_bytes = model.block_size * model.kv_bytes_per_token
     room = limit - model.weight_bytes - WORKING_BYTES
-    context = max_context or model.max_positions
+    context = max_context or model.default_context or model.max_positions
     context_bytes = -(-context // model.block_size) * block_bytes
     least = context_bytes if max_context else block_bytes
 

@@ -22,7 +22,7 @@ from quant.backends.reference import ACTIVATIONS, ReferenceBackend
 from quant.compile.torch_private import vector_options
 from quant.layers import Layer, Norm
 from quant.schemes import quantize_layer
-from tests.quant.test_backends import SCHEMES, attend_in_chunks
+from tests.quant.test_backends import SCHEMES, assert_experts_match_the_reference, attend_in_chunks
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 # The older core has no dot product, so one in the fallback would be an illegal instruction.
@@ -37,17 +37,21 @@ class Emulated(NativeBackend):
         self.instruction_set, *numbers = self.run("target").split()
         self._target = Target(*map(int, numbers))
         self.activation_limit = self._target.activation_limit
-        self.ops = self
+        self.ops = self.Operators(self.run)
 
-    def __getattr__(self, name):
-        def operator(*arguments):
-            *arguments, shape = arguments
-            output = torch.full(shape, torch.nan)
-            output = output.int() if name == "top_k" else output
-            self.run(name, output, *arguments)
-            return output
+    class Operators:
+        def __init__(self, run):
+            self._run = run
 
-        return SimpleNamespace(default=operator)
+        def __getattr__(self, name):
+            def operator(*arguments):
+                *arguments, shape = arguments
+                output = torch.full(shape, torch.nan)
+                output = output.int() if name == "top_k" else output
+                self._run(name, output, *arguments)
+                return output
+
+            return SimpleNamespace(default=operator)
 
     def run(self, name, *arguments):
         """Tensors travel as files, and come back as the driver left them."""
@@ -124,7 +128,7 @@ def test_attention(neon, tokens, queries, heads, dim):
 
 
 @pytest.mark.parametrize(
-    "shape", [AttentionShape(6, 2, 64, 0, 0.125, 0.0), AttentionShape(7, 1, 24, 21, 0.2, 1e-6)]
+    "shape", [AttentionShape(6, 2, 64, 0, 0.125, 0.0), AttentionShape(7, 1, 24, 21, 0.2, 1e-6, 1.5)]
 )
 def test_paged_attention_however_it_is_chunked(neon, shape):
     qkv = torch.randn(2, 70, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
@@ -132,6 +136,10 @@ def test_paged_attention_however_it_is_chunked(neon, shape):
     expected = attend_in_chunks(ReferenceBackend(), shape, qkv, [70])
     torch.testing.assert_close(whole, expected, atol=2e-3, rtol=0)
     assert torch.equal(attend_in_chunks(neon, shape, qkv, [37, 2, 1, 16]), whole)
+
+
+def test_experts(neon):
+    assert_experts_match_the_reference(neon, "w8a8", tokens=5)
 
 
 def test_inductor_builds_for_sve2_only_with_a_compiler_that_can(drivers, tmp_path):

@@ -7,13 +7,14 @@ program of its own because Triton cannot both interpret and compile in one proce
 import json
 import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quant.backends.base import AttentionShape, Step
+from quant.backends.base import AttentionMetadata, AttentionShape
 from quant.backends.triton import attention, launch, paged, product, prologue
 from quant.backends.triton.backend import TritonLinear
 from quant.layers import Layer, Norm
@@ -41,15 +42,21 @@ def linear(scheme, rows):
     layer = quantize_layer(Layer(torch.ones(96, 1000), torch.ones(96), norm, "gelu", True), scheme)
     x, residual = torch.ones(rows, 1000, dtype=DTYPE), torch.ones(rows, 48, dtype=DTYPE)
     TritonLinear(layer, torch.device("cpu"), DTYPE)(x, residual)
+    if rows < 600:
+        chosen = torch.zeros(rows, 2, dtype=torch.int32)
+        TritonLinear(replace(layer, experts=3), torch.device("cpu"), DTYPE)(x, chosen=chosen)
 
 
 def others():
     ids, qkv = torch.zeros(2, dtype=torch.int32), torch.ones(1, 197, 384, dtype=DTYPE)
     prologue.look_up(ids, torch.ones(2, 64).char(), torch.ones(2), torch.ones(64), DTYPE)
     attention.attend(qkv, 2, 197)
-    cache, step = torch.ones(1, 1, 2, 16, 128).half(), Step(ids, ids, ids.new_zeros(1, 64))
-    shape = AttentionShape(1, 1, 128, 100, 1.0, 1e-6)
-    paged.attend(qkv[0, :1], cache, step, torch.ones(1), torch.ones(1), shape)
+    cache, metadata = (
+        torch.ones(1, 1, 2, 16, 128).half(),
+        AttentionMetadata(ids, ids, ids.new_zeros(1, 64)),
+    )
+    shape = AttentionShape(1, 1, 128, 100, 1.0, 1e-6, soft_cap=50.0)
+    paged.attend(qkv[0, :1], cache, metadata, torch.ones(1, 2, 48), torch.ones(1), shape)
 
 
 def compile_for(capability):

@@ -24,7 +24,7 @@ from quant.backends.triton import tuning  # noqa: E402
 from quant.backends.triton.tuning import Tile  # noqa: E402
 
 KERNELS = {
-    *("_prepare", "_look_up", "_many_rows", "_few_rows"),
+    *("_prepare", "_look_up", "_many_rows", "_few_rows", "_grouped_rows"),
     *("_attend_densely", "_store_step", "_attend_to_pages", "_join_splits"),
 }
 INT8_PRODUCT = {"80": "mma.sync.aligned.m16n8k32", "90": "wgmma.mma_async"}
@@ -52,6 +52,7 @@ def test_each_kernel_compiles_and_the_compile_is_noticed(compiled, capability):
 @pytest.mark.parametrize("capability", INT8_PRODUCT)
 def test_products_use_int8_instructions(compiled, capability, scheme):
     found = {k["name"]: k["products"] for k in compiled[capability] if k["scheme"] == scheme}
+    assert all(".s32.s8.s8" in instruction for instruction in found["_grouped_rows"])
     [instruction] = found["_many_rows"]
     assert instruction.startswith(INT8_PRODUCT[capability])
     assert ".s32.s8.s8" in instruction

@@ -6,13 +6,14 @@ import pytest
 import torch
 import triton
 
-from quant.backends.base import BLOCK_SIZE, AttentionShape, Step
+from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape
 from quant.backends.check import check
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend
 from quant.errors import BackendError
 from quant.layers import Layer, Norm
 from quant.models.rope import Rope
 from quant.schemes import quantize_layer
+from tests.quant.test_backends import assert_experts_match_the_reference
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
@@ -162,8 +163,8 @@ def attend_in_steps(backend, shape, qkv, steps):
         padding = torch.full_like(qkv[0, :1], torch.nan)
         starts = torch.tensor([0, *itertools.accumulate(counts)])
         places = (torch.cat([*spans, torch.tensor([0])]), starts, tables)
-        step = Step(*(place.to(device, torch.int32) for place in places))
-        out = attention(torch.cat([*tokens, padding]), step, rope if shape.heads > 2 else None)
+        metadata = AttentionMetadata(*(place.to(device, torch.int32) for place in places))
+        out = attention(torch.cat([*tokens, padding]), metadata, rope if shape.heads > 2 else None)
         assert not out[-1].any()
         yield out[:-1]
 
@@ -197,3 +198,8 @@ def test_sizes_past_the_limits_are_refused(backend):
         backend.linear(Layer(torch.zeros(1, 65537)))
     with pytest.raises(BackendError, match="512 channels"):
         backend.paged_attention(AttentionShape(1, 1, 512, 0, 1.0, 0.0), 1, None)
+
+
+@pytest.mark.parametrize(("scheme", "tokens"), [("none", 1), ("w8", 3), ("w8a8", 90), ("w4a8", 20)])
+def test_experts(backend, scheme, tokens):
+    assert_experts_match_the_reference(backend, scheme, tokens, atol=0.06)

@@ -28,6 +28,7 @@ struct alignas(64) Layer {
   int32_t gated;
   Norm norm;
   float eps;
+  int32_t other_experts;  // In a layer of experts, each is packed like this, one after the other.
 };
 
 // What packing needs to know of the instruction set that the kernels were built for.

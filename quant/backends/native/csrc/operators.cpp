@@ -9,11 +9,10 @@
 namespace warmserve {
 namespace {
 
-// `packed` holds `count` layers of one size, and this is the first.
-const Layer& layer_in(const Operand& packed, int64_t count = 1) {
+const Layer& layer_in(const Operand& packed) {
   const auto* layer = reinterpret_cast<const Layer*>(packed.dense<uint8_t>());
   require(uintptr_t(layer) % alignof(Layer) == 0 && size_t(packed.numel()) >= sizeof(Layer) &&
-              packed.numel() == count * packed_bytes(*layer) &&
+              packed.numel() == (1 + layer->other_experts) * packed_bytes(*layer) &&
               (layer->format != Format::kStepped || target().activation_steps > 1),
           "this layer was not packed for ", target().name);
   return *layer;
@@ -144,14 +143,13 @@ void top_k_op(const Call& call) {
 
 void grouped_linear_op(const Call& call) {
   const Operand &x = call.inputs[0], &chosen = call.inputs[2], &y = call.output;
-  const int experts = call.constants[0];
-  const Layer& first = layer_in(call.inputs[1], experts);
+  const Layer& first = layer_in(call.inputs[1]);
   require_features(first, x, y);
   require(x.size(0) == chosen.size(0) && (x.rank == 2 || x.size(1) == chosen.size(1)),
           "each token needs one row, or one for each of its experts");
   grouped_linear({.first = &first,
                   .x = x.dense<float>(),
-                  .chosen = indices_in(chosen, experts, "expert"),
+                  .chosen = indices_in(chosen, 1 + first.other_experts, "expert"),
                   .y = y.dense<float>(),
                   .pairs = chosen.numel(),
                   .pairs_per_row = x.rank == 2 ? chosen.size(1) : 1},
@@ -209,7 +207,7 @@ constexpr Operator kOperators[] = {
     {"soft_cap", "Tensor x, float cap", soft_cap_op},
     {"mean", "Tensor x", mean_op},
     {"top_k", "Tensor logits", top_k_op, Dtype::kInt32},
-    {"grouped_linear", "Tensor x, Tensor packed, Tensor chosen, int experts", grouped_linear_op},
+    {"grouped_linear", "Tensor x, Tensor packed, Tensor chosen", grouped_linear_op},
     {"combine_experts", "Tensor outputs, Tensor logits, Tensor chosen, bool renormalize",
      combine_experts_op},
     {"gather", nullptr, gather_op},

@@ -1,0 +1,68 @@
+"""The architectures that have a file in quant.models. Imports no torch."""
+
+from typing import Any, Literal
+
+from quant.errors import ModelError
+
+Kind = Literal["vision", "text"]
+
+# model_type: (kind, the module of quant.models that reads it)
+FAMILIES: dict[str, tuple[Kind, str]] = {
+    "vit": ("vision", "vit"),
+    "deit": ("vision", "vit"),
+    "dinov2": ("vision", "dinov2"),
+    "llama": ("text", "llama"),
+    "mistral": ("text", "mistral"),
+    "ministral": ("text", "mistral"),
+    "mixtral": ("text", "mixtral"),
+    "qwen2": ("text", "qwen"),
+    "qwen3": ("text", "qwen"),
+    "qwen3_moe": ("text", "qwen3_moe"),
+    "gemma2": ("text", "gemma2"),
+    "gemma3_text": ("text", "gemma3"),
+    "phi3": ("text", "phi3"),
+    "granite": ("text", "granite"),
+    "olmo2": ("text", "olmo2"),
+    "gpt2": ("text", "gpt2"),
+}
+
+# Multimodal models whose text model is served: the model_type that it has unless it says.
+WRAPPERS = {"gemma3": "gemma3_text", "mistral3": "mistral"}
+
+# Their authors' configs name code of their own, which is what transformers now has built in.
+_STOCK_REMOTE_CODE = ("phi3",)
+
+
+def config_to_serve(name: str, config: dict[str, Any]) -> dict[str, Any]:
+    """A model's config, or that of the text model inside it. Raises unless its family is known."""
+    remote_code = config.get("auto_map")
+    if str(config.get("model_type")) in WRAPPERS:
+        config = _text_model(name, config)
+    if str(config.get("model_type")) not in FAMILIES:
+        raise ModelError(
+            f"{name} has the architecture {config.get('model_type')!r}, which is not supported. "
+            f"Use one of {', '.join([*FAMILIES, *WRAPPERS])}, "
+            "or host it as your own module through `factory`."
+        )
+    if remote_code and config["model_type"] not in _STOCK_REMOTE_CODE:
+        raise ModelError(
+            f"{name} brings code of its own (auto_map), which is never run. Remove auto_map from "
+            f"a copy if it is a plain {config['model_type']} model."
+        )
+    return config
+
+
+def _text_model(name: str, wrapper: dict[str, Any]) -> dict[str, Any]:
+    """The wrapper owns the head, so its config says whether that is tied, and it caps no logits."""
+    if not isinstance(text := wrapper.get("text_config"), dict):
+        raise ModelError(f"{name} has no text_config in its config.json. Copy it again.")
+    given = [config.get("eos_token_id") for config in (wrapper, text)]
+    lists = [each if isinstance(each, list) else [each] for each in given if each is not None]
+    return {
+        "model_type": WRAPPERS[wrapper["model_type"]],
+        **text,
+        "architectures": wrapper.get("architectures"),
+        "tie_word_embeddings": wrapper.get("tie_word_embeddings", True),
+        "final_logit_softcapping": None,
+        "eos_token_id": [token for tokens in lists for token in tokens],
+    }
