@@ -10,10 +10,10 @@ from quant.runtime import Runtime
 from quant.source import Source
 from serve.engines.batch import BatchEngine, BatchModel
 from serve.engines.buckets import powers_of_two
+from serve.engines.generate.engine import TextEngine
+from serve.engines.generate.load import load_text_engine, most_text_buckets
 from serve.engines.lifecycle import Lifecycle
 from serve.engines.module import ModuleModel
-from serve.engines.text.engine import TextEngine
-from serve.engines.text.load import load_text_engine, most_text_buckets
 from serve.engines.vision import VisionModel
 from serve.settings import ModelSettings
 

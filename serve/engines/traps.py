@@ -16,9 +16,9 @@ from quant.progress import Progress, silent
 from quant.runtime import Runtime
 from quant.source import Source
 from serve.engines.batch import BatchEngine
+from serve.engines.generate.engine import TextEngine
 from serve.engines.load import load_engine
 from serve.engines.messages import Sampling, TextRequest, VisionCard
-from serve.engines.text.engine import TextEngine
 from serve.errors import ServeError
 from serve.settings import ModelSettings
 

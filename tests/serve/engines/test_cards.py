@@ -14,8 +14,8 @@ from quant.layers import Layer
 from quant.loading import float_recipe
 from quant.models.decoder_config import DecoderConfig
 from quant.source import Source
+from serve.engines.generate import load
 from serve.engines.load import load_engine
-from serve.engines.text import load
 from serve.settings import ModelSettings
 from tests import tiny
 from tests.serve.engines.helpers import generate, request, warmed

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from quant.errors import ModelError
-from serve.engines.text.memory import GIB, MIB, Footprint, plan_memory
+from serve.engines.generate.memory import GIB, MIB, Footprint, plan_memory
 
 SMALL = Footprint(140 * MIB, 32 * 1024, block_size=16, max_positions=8192, max_sequences=64)
 LARGE = Footprint(7 * GIB, 128 * 1024, block_size=16, max_positions=131072, max_sequences=64)

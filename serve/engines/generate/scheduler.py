@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from serve.engines.text.blocks import BlockPool, hash_block
+from serve.engines.generate.blocks import BlockPool, hash_block
 
 # A step reads every weight, which on a CPU takes about as long as computing this many tokens.
 # So up to here it is cheaper to pad a step than to add one.

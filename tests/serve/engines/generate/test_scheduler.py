@@ -5,8 +5,8 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve.engines.text.blocks import BlockPool
-from serve.engines.text.scheduler import Limits, Scheduler, Sequence
+from serve.engines.generate.blocks import BlockPool
+from serve.engines.generate.scheduler import Limits, Scheduler, Sequence
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
@@ -161,5 +161,5 @@ def test_the_youngest_is_preempted_and_resumes_from_its_cached_blocks():
 
 
 def test_the_scheduler_imports_no_torch():
-    code = "import sys, serve.engines.text.scheduler; sys.exit('torch' in sys.modules)"
+    code = "import sys, serve.engines.generate.scheduler; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

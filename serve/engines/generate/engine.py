@@ -6,6 +6,9 @@ from functools import partial
 
 from quant.runners.decoder import DecoderRunner
 from serve.engines.buckets import Warm, to_warm
+from serve.engines.generate.compute import Outcome, compute
+from serve.engines.generate.scheduler import Scheduler
+from serve.engines.generate.stream import Stream, validate
 from serve.engines.lifecycle import Lifecycle
 from serve.engines.messages import (
     EngineInfo,
@@ -15,9 +18,6 @@ from serve.engines.messages import (
     TextRequest,
     TextUpdate,
 )
-from serve.engines.text.compute import Outcome, compute
-from serve.engines.text.scheduler import Scheduler
-from serve.engines.text.stream import Stream, validate
 from serve.errors import InvalidArgument
 
 

@@ -10,12 +10,12 @@ from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
 from quant.source import Source
 from quant.system import memory_limit
 from quant.tokenizer import TokenizerFiles
+from serve.engines.generate.blocks import BlockPool
+from serve.engines.generate.engine import TextEngine
+from serve.engines.generate.memory import Footprint, plan_memory
+from serve.engines.generate.scheduler import Limits, Scheduler
 from serve.engines.lifecycle import Lifecycle
 from serve.engines.messages import TextCard
-from serve.engines.text.blocks import BlockPool
-from serve.engines.text.engine import TextEngine
-from serve.engines.text.memory import Footprint, plan_memory
-from serve.engines.text.scheduler import Limits, Scheduler
 from serve.settings import ModelSettings
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import torch
 
 from quant.events import Recompiled, Unwarmed, Warmed
 from quant.runners.decoder import BLOCK_SIZE
+from serve.engines.generate import compute
 from serve.engines.messages import TextLoad
-from serve.engines.text import compute
 from serve.errors import FailedPrecondition, InvalidArgument, ServeError
 from tests.serve.engines.helpers import generate, of_type, request, warmed
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as oracle
 
+from serve.engines.generate.sampler import NonFiniteLogits, Sampler, logprob
 from serve.engines.messages import Sampling
-from serve.engines.text.sampler import NonFiniteLogits, Sampler, logprob
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 
 from quant.runners.decoder import Chunk, DecoderRunner
+from serve.engines.generate.sampler import NonFiniteLogits, logprob
+from serve.engines.generate.stream import Stream
 from serve.engines.lifecycle import client_error
 from serve.engines.messages import Array, Logprob
-from serve.engines.text.sampler import NonFiniteLogits, logprob
-from serve.engines.text.stream import Stream
 from serve.errors import ServeError
 
 _NOT_FINITE = "the model's logits for this request are not finite"

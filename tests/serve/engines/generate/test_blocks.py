@@ -1,6 +1,6 @@
 import pytest
 
-from serve.engines.text.blocks import BlockPool, hash_block
+from serve.engines.generate.blocks import BlockPool, hash_block
 
 
 def cache(pool, hashes):

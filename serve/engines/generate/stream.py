@@ -3,9 +3,9 @@
 import time
 from collections.abc import Collection
 
+from serve.engines.generate.sampler import Sampler
+from serve.engines.generate.scheduler import Sequence
 from serve.engines.messages import FinishReason, Logprob, TextRequest, TextUpdate
-from serve.engines.text.sampler import Sampler
-from serve.engines.text.scheduler import Sequence
 from serve.errors import InvalidArgument
 
 
