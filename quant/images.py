@@ -176,6 +176,14 @@ def _per_channel(field: str, value: Any) -> tuple[float, ...]:
     return tuple(map(float, values))
 
 
+def release_memory_promptly() -> None:
+    """Has a large picture's memory go back to the system, for this whole process.
+
+    glibc keeps freed blocks of up to 32 MiB for each thread, and Pillow's are 16 MiB.
+    """
+    Image.core.set_block_size(64 << 20)
+
+
 class NeedsMemory(InputError):
     def __init__(self, size: int) -> None:
         super().__init__(f"the picture needs {size} bytes to decode")

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry
 
+from quant.images import release_memory_promptly
 from quant.tokenizer import is_template
 from serve.engines.messages import Card
 from serve.errors import InvalidArgument, ServeError, Unavailable
@@ -40,6 +41,7 @@ class Service:
     def __init__(
         self, catalog: Catalog, settings: ServerSettings, registry: CollectorRegistry
     ) -> None:
+        release_memory_promptly()
         self.catalog = catalog
         self.metrics = RequestMetrics(registry)
         self.intake = Intake(max(settings.max_queue_bytes, settings.max_message))
@@ -182,6 +184,15 @@ def for_client(error: BaseException, request_id: str = "") -> ServeError:
     request_id = request_id or secrets.token_hex(8)
     log.error("A request failed", exc_info=error, extra={"request_id": request_id})
     return ServeError(f"Internal error. The server's log has it under the id {request_id}")
+
+
+def forget_frames(error: BaseException | None) -> None:
+    """Frees a failed request now. Its tracebacks are in cycles, which wait for the collector."""
+    if error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for related in error.__cause__, error.__context__, *members:
+            forget_frames(related)
 
 
 def _check_name(field: str, name: str) -> None:

@@ -10,7 +10,7 @@ from serve.frontend.access import Keys, Level
 from serve.frontend.http.connections import Connection
 from serve.frontend.http.openai import OpenAI
 from serve.frontend.http.responses import error_response, refusal
-from serve.frontend.service import Service, for_client
+from serve.frontend.service import Service, for_client, forget_frames
 from serve.frontend.validation import MAX_TEXT_BYTES
 from serve.settings import ServerSettings
 
@@ -48,7 +48,9 @@ def application(
         except web.RequestPayloadError:
             return refusal(400, "The body does not match its length")
         except Exception as error:
-            return error_response(for_client(error))
+            failure = for_client(error)
+            forget_frames(error)
+            return error_response(failure)
 
     async def healthz(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -99,7 +99,8 @@ async def _completion_choices(call: Call, body: CompletionBody) -> list[Choice]:
         parameters = _sampling(call, body, tokens)
         echo = None
         if body.echo:
-            echo = prompt if isinstance(prompt, str) else tokenizer.decode(tokens)
+            decode = partial(tokenizer.decode, tokens)
+            echo = prompt if isinstance(prompt, str) else await call.decode(decode)
             call.reserve(size=2 * body.n * len(echo.encode()), what="its echoes")
         for n in range(body.n):
             generation = Generation(call, tokens, parameters.of_choice(n))

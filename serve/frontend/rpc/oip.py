@@ -13,7 +13,7 @@ from serve.frontend.catalog import ServedModel
 from serve.frontend.rpc.oip_infer import infer
 from serve.frontend.rpc.router import Send, Servicer
 from serve.frontend.rpc.tensors import VERSION, Port, signature
-from serve.frontend.service import Service
+from serve.frontend.service import Service, forget_frames
 from serve.frontend.validation import InvalidField, brief, json_object
 from serve.stubs import open_inference_pb2 as pb
 
@@ -65,9 +65,10 @@ class OpenInference(Servicer):
         model = self._find(request.name, request.version)
         ports = signature(model.card)
         reply = pb.ModelMetadataResponse(name=model.name, versions=[VERSION], platform=_PLATFORM)
-        for tensors, side in (reply.inputs, ports.inputs), (reply.outputs, ports.outputs):
-            for port in side:
-                tensors.add(name=port.name, datatype=port.datatype, shape=port.shape)
+        for port in ports.inputs:
+            reply.inputs.add(name=port.name, datatype=port.datatype, shape=port.input_shape)
+        for port in ports.outputs:
+            reply.outputs.add(name=port.name, datatype=port.datatype, shape=port.shape)
         return reply
 
     async def ModelConfig(
@@ -85,7 +86,7 @@ class OpenInference(Servicer):
             config.input.add(
                 name=port.name,
                 data_type=_data_type(port),
-                dims=port.shape[first:],
+                dims=port.input_shape[first:],
                 optional=port.optional,
             )
         for port in ports.outputs:
@@ -116,6 +117,7 @@ class OpenInference(Servicer):
                 with self._service.admit(request.model_name, None, origin, request.id) as call:
                     await reply(await infer(call, request, lambda part: reply(part, False)), True)
             except ServeError as error:
+                forget_frames(error)
                 await reply(pb.ModelInferResponse(id=request.id), True, f"{error.code}: {error}")
 
         async with asyncio.TaskGroup() as answers:

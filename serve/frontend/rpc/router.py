@@ -22,7 +22,7 @@ from serve.errors import InvalidArgument, ServeError
 from serve.frontend.access import Keys, Level
 from serve.frontend.call import Origin
 from serve.frontend.rpc import wire
-from serve.frontend.service import DEADLINE_SLACK, Service, for_client
+from serve.frontend.service import DEADLINE_SLACK, Service, for_client, forget_frames
 from serve.metrics.requests import Protocol
 
 Send = Callable[[Message], Awaitable[None]]
@@ -185,5 +185,6 @@ def _refusal(error: ServeError) -> Any:
 
 async def _abort(context: Context, error: Exception) -> NoReturn:
     failure = for_client(error)
+    forget_frames(error)
     details = str(failure).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
     await context.abort(grpc.StatusCode[failure.code], details)

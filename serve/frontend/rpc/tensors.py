@@ -47,6 +47,11 @@ class Port:
     optional: bool = False
 
     @property
+    def input_shape(self) -> tuple[int, ...]:
+        """Triton's tools need a dimension beside the batch's, so [N] is stated as [N, 1]."""
+        return (-1, 1) if self.shape == (-1,) else self.shape
+
+    @property
     def itemsize(self) -> int:
         return np.dtype(_NUMERIC[self.datatype][0]).itemsize
 

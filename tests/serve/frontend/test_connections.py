@@ -1,14 +1,24 @@
 """Clients that connect and then say nothing, against a server with few file descriptors."""
 
+import asyncio
 import os
 import socket
+import ssl
 from contextlib import ExitStack, suppress
 
+import aiohttp
 import grpc
 import psutil
 import pytest
+import trustme
+import uvloop
+from aiohttp import web
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from serve.errors import ResourceExhausted
+from serve.frontend.http.body import read_json
+from serve.frontend.http.connections import Connection, Connections
+from serve.frontend.intake import Intake
 from tests.serve.frontend.helpers import TIMEOUT, http
 from tests.servers import start_server
 
@@ -69,3 +79,52 @@ def test_silent_grpc_connections_leave_the_probes_their_descriptors(cramped):
         for connection in silent:
             wait_until_closed(connection)
         assert grpc_answers(cramped)
+
+
+def test_requests_at_work_are_never_closed_and_leave_room_for_probes():
+    authority = trustme.CA()
+    ours, theirs = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").configure_cert(ours)
+    authority.configure_trust(theirs)
+    arrived, finish = asyncio.Semaphore(0), asyncio.Event()
+
+    async def handle(request):
+        with Connection.of(request).busy():
+            if request.method == "POST":
+                try:
+                    await read_json(request, Intake(1000))
+                except ResourceExhausted:
+                    return web.Response(status=429)
+                arrived.release()
+                await finish.wait()
+            return web.Response()
+
+    async def check(listener, session):
+        async def ask(method):
+            url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+            async with session.request(method, url, json={}, ssl=theirs) as reply:
+                return reply.status
+
+        working = [asyncio.create_task(ask("POST")) for _ in range(4)]
+        for _ in working:
+            await arrived.acquire()
+        assert (await ask("POST"), await ask("GET")) == (429, 200)
+        # These never begin their TLS handshake. The oldest give way, and the rest expire.
+        for reader, writer in [
+            await asyncio.open_connection(*listener.getsockname()) for _ in range(30)
+        ]:
+            assert await reader.read() == b""
+            writer.close()
+        finish.set()
+        assert await asyncio.gather(*working) == [200] * 4
+
+    async def run():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            connections = Connections(limit=12, idle_timeout=2)
+            serving = asyncio.create_task(connections.serve(listener, web.Server(handle), ours))
+            async with asyncio.timeout(50), aiohttp.ClientSession() as session:
+                await check(listener, session)
+            serving.cancel()
+            await asyncio.wait([serving])
+
+    uvloop.run(run())

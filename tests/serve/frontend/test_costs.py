@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
+import psutil
 import pytest
 from PIL import Image
 from prometheus_client import CollectorRegistry
@@ -115,6 +116,29 @@ def test_a_message_that_would_swell_is_refused_unparsed(server, path, make, mess
         channel.unary_unary(f"/{path}")(make(), timeout=TIMEOUT)
     assert refusal.value.code().name == "INVALID_ARGUMENT"
     assert message in refusal.value.details()
+
+
+def test_a_refused_request_is_freed_at_once(server, client):
+    def resident_after(count):
+        for _ in range(count):
+            with pytest.raises(InvalidArgument, match="not one of JPEG"):
+                client.classify(bytes(40 * MiB))
+            assert http(f"{server.http_url}/v1/completions", {"prompt": "a" * 20 * MiB})[0] == 400
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    before = resident_after(2)
+    assert resident_after(5) - before < 200 * MiB
+
+
+def test_a_large_pictures_memory_goes_back_to_the_system(server, client):
+    def resident_after(side):
+        file = io.BytesIO()
+        Image.new("LA", (side, side)).save(file, "PNG", compress_level=1)
+        client.classify([file.getvalue()] * 3)
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    before = resident_after(1900)
+    assert resident_after(5500) - before < 150 * MiB
 
 
 def test_fields_are_counted_at_any_depth():

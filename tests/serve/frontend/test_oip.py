@@ -63,7 +63,7 @@ def test_metadata(oip, pixels):
 
     metadata = oip.get_model_metadata("vit", "1")
     assert [(port.name, port.datatype, port.shape) for port in metadata.inputs] == [
-        ("image", "BYTES", [-1]),
+        ("image", "BYTES", [-1, 1]),
         ("pixel_values", "FP32", [-1, *pixels.shape[1:]]),
     ]
     result = oip.infer("vit", [tensor("pixel_values", pixels)])
@@ -82,8 +82,9 @@ def test_perf_analyzers_generated_data_is_served(oip):
     assert config.max_batch_size == 1024
     image, pixels = shapes = [port.shape[1:] for port in metadata.inputs]
     assert [port.dims for port in config.input] == shapes
+    assert all(shapes)
     inputs = [
-        tensor("image", np.full((2, *image), "xQ7" * 40).tolist()),
+        tensor("image", ["xQ7" * 40] * 2).set_shape([2, *image]),
         tensor("pixel_values", np.zeros((2, *pixels), np.float32)),
     ]
     result = oip.infer("vit", inputs)
@@ -248,7 +249,7 @@ def test_a_users_module(guarded):
         metadata = oip.get_model_metadata("pair", headers=WITH_KEY)
         assert [(p.name, p.datatype, p.shape) for p in (*metadata.inputs, *metadata.outputs)] == [
             ("input_0", "FP32", [-1, 4]),
-            ("input_1", "INT16", [-1]),
+            ("input_1", "INT16", [-1, 1]),
             ("output_0", "FP32", [-1, 3]),
             ("output_1", "INT16", [-1]),
         ]
