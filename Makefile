@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 LOWEST := .venv-lowest
 # The tests that lean most on other packages.
-LOWEST_TESTS ?= tests/loadtest tests/serve/cli tests/serve/frontend $(wildcard tests/serve/test_*.py) \
+LOWEST_TESTS ?= tests/loadtest tests/serve/cli tests/serve/frontend \
+	$(addprefix tests/serve/test_,config.py logs.py run.py) \
 	$(addprefix tests/quant/test_,checkpoint.py files.py images.py source.py tokenizer.py)
 CPP := $(shell find quant tests -name '*.cpp' -o -name '*.h')
 
@@ -29,7 +30,7 @@ test-deploy: install
 $(LOWEST)/.installed: pyproject.toml constraints.txt scripts/lowest_versions.py
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(PYTHON) scripts/lowest_versions.py > $(LOWEST)/constraints.txt
-	$(LOWEST)/bin/pip install --quiet --no-compile -c $(LOWEST)/constraints.txt -e '.[test]'
+	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/constraints.txt -e '.[test]'
 	touch $@
 
 # With each dependency but torch and Triton at the lowest version that pyproject.toml allows.

@@ -80,6 +80,13 @@ def test_generate_chats_unless_raw(run, client):
     assert (reply["text"], reply["usage"]) == (wanted.text, output.plain(wanted.usage))
 
 
+def test_a_min_p_of_one_leaves_only_the_likeliest_token(run, client):
+    greedy = client.generate(CHAT, max_tokens=8).tokens
+    flags = ["--max-tokens=8", "--temperature=2", "--seed=3", "--json"]
+    assert json.loads(run("generate", "Hello", *flags).stdout)["tokens"] != greedy
+    assert json.loads(run("generate", "Hello", *flags, "--min-p=1").stdout)["tokens"] == greedy
+
+
 def test_input_that_is_not_utf8_is_named(run):
     with pytest.raises(InvalidArgument, match="not UTF-8 at byte 3"):
         run("generate", "-", input="café au lait".encode("latin-1"))
