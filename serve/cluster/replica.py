@@ -146,7 +146,7 @@ class Replica:
     def _start(self) -> BatchWorker | TextWorker:
         spec, journal = self._spec, self._journal
         cache_dir = spec.cache_dir or default_cache_dir()
-        engine = host_engine(self._settings(), cache_dir, spec.neighbours, journal.record)
+        engine = host_engine(settings_of(spec), cache_dir, spec.neighbours, journal.record)
         card, info = engine.card, engine.info
         kind, context = KINDS[type(card)], card.max_context if isinstance(card, TextCard) else 0
         self._engine = engine
@@ -161,14 +161,15 @@ class Replica:
             return TextWorker(engine, journal, spec.settings.stream_interval)  # type: ignore[arg-type]
         return BatchWorker(engine, journal)  # type: ignore[arg-type]
 
-    def _settings(self) -> ModelSettings:
-        """With `auto`, a replica keeps off any GPU that it has not reserved."""
-        settings = self._spec.settings
-        if self._spec.has_gpu or settings.device != "auto":
-            return settings
-        if settings.backend == "auto" and settings.gpus is None and has_nvidia_gpu():
-            log.warning(
-                "The model runs on the CPU and not on this machine's GPU, as Ray lists none. "
-                "Check the driver with nvidia-smi, or use --device cpu"
-            )
-        return settings.model_copy(update={"device": "cpu"})
+
+def settings_of(spec: ReplicaSpec) -> ModelSettings:
+    """With `auto`, a replica keeps off any GPU that it has not reserved."""
+    settings = spec.settings
+    if spec.has_gpu or settings.device != "auto":
+        return settings
+    if settings.backend == "auto" and settings.gpus is None and has_nvidia_gpu():
+        log.warning(
+            "The model runs on the CPU and not on this machine's GPU, as Ray lists none. "
+            "Check the driver with nvidia-smi, or use --device cpu"
+        )
+    return settings.model_copy(update={"device": "cpu"})

@@ -1,6 +1,7 @@
 """The controller's decisions, with scripted replicas: Ray cannot be told to have these faults."""
 
 import asyncio
+import os
 import time
 from types import SimpleNamespace
 
@@ -62,7 +63,8 @@ class Cluster:
 @pytest.fixture
 def cluster(monkeypatch):
     cluster, node = Cluster(), {"NodeID": "node", "Alive": True, "Resources": {"CPU": 8}}
-    store = cluster.store
+    store, crashes = cluster.store, []
+    monkeypatch.setattr(os, "_exit", crashes.append)  # Or a crash would end pytest.
     monkeypatch.setattr(internal_kv, "_internal_kv_get", lambda key, **_: store.get(key))
     monkeypatch.setattr(internal_kv, "_internal_kv_put", lambda k, v, **_: store.update({k: v}))
     monkeypatch.setattr(actors.ray, "nodes", lambda: [node])
@@ -70,7 +72,8 @@ def cluster(monkeypatch):
     monkeypatch.setattr(actors, "_ReplicaActor", cluster)
     monkeypatch.setattr(actors, "find", lambda replica: cluster.replicas[replica.status.id])
     monkeypatch.setattr(actors, "kill", lambda replica: cluster.killed.append(replica.status.id))
-    return cluster
+    yield cluster
+    assert not crashes
 
 
 def order(name="m", revision=None, **options):
