@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 
 import psutil
 
-from serve.cluster.node import LocalNode, local_environment
+from serve.cluster.embedded.node import LocalNode, local_environment
 from serve.errors import FailedPrecondition
 
 Value = TypeVar("Value")

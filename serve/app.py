@@ -12,8 +12,8 @@ import prometheus_client
 import uvloop
 
 from serve import logs, tracing
-from serve.cluster.connection import Connection, in_thread
-from serve.cluster.node import LocalNode
+from serve.cluster.control.connection import Connection, in_thread
+from serve.cluster.embedded.node import LocalNode
 from serve.config import Config
 from serve.frontend.catalog import Catalog
 from serve.frontend.server import Listeners

@@ -14,7 +14,12 @@ import typer
 from quant.events import Event, SlowFallback, Warmed
 from serve import logs
 from serve.cli.flags import setting_flags
-from serve.cluster.node import LocalNode, client_environment, head_environment, local_environment
+from serve.cluster.embedded.node import (
+    LocalNode,
+    client_environment,
+    head_environment,
+    local_environment,
+)
 from serve.config import PREFIX, SETTINGS, Config, read_config
 from serve.errors import InvalidArgument, ServeError
 from serve.progress import WarmupProgress
@@ -84,7 +89,7 @@ def _warm_apart(model: ModelSettings, config: Config) -> None:
 
 def _warm(model: ModelSettings, config: Config) -> None:
     """Load and warm a model in this process, as a replica on this machine would."""
-    from serve.cluster.hosting import host_engine
+    from serve.cluster.replica.hosting import host_engine
 
     def show(event: Event) -> None:
         if isinstance(event, Warmed):

@@ -10,9 +10,11 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from serve.cluster.connection import Connection
+from serve.cluster.control.connection import Connection
 from serve.cluster.messages import Order, VersionView, View, version_key
-from serve.cluster.pool import Pool
+from serve.cluster.routing.batching import Batcher, BatchReply
+from serve.cluster.routing.pool import Pool
+from serve.cluster.routing.streams import Streams
 from serve.cluster.status import KINDS, ModelStatus
 from serve.config import Config, runtime_model
 from serve.engines.messages import (
@@ -22,8 +24,6 @@ from serve.engines.messages import (
     TextUpdate,
 )
 from serve.errors import FailedPrecondition, InvalidArgument, NotFound, ServeError, Unavailable
-from serve.frontend.batching import Batcher, BatchReply
-from serve.frontend.streams import Streams
 from serve.metrics.cluster import ClusterMetrics
 from serve.metrics.models import ModelMetrics
 from serve.settings import MAX_REPLICAS, ModelSettings

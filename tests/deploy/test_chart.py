@@ -3,9 +3,9 @@ import tomllib
 
 import pytest
 
-from serve.cluster.connection import CONTROLLER_NAME
+from serve.cluster.control.connection import CONTROLLER_NAME
+from serve.cluster.embedded.node import local_environment
 from serve.cluster.messages import NAMESPACE
-from serve.cluster.node import local_environment
 from serve.config import read_config
 from tests.deploy.chart import CHART, EVERYTHING, MODES, ROOT, Refused, helm, render
 

@@ -9,8 +9,8 @@ import pytest
 from ray.exceptions import ActorUnavailableError
 from ray.experimental import internal_kv
 
-from serve.cluster import actors
-from serve.cluster.controller import Controller
+from serve.cluster.control import actors
+from serve.cluster.control.controller import Controller
 from serve.cluster.messages import Description, Order, Report
 from serve.cluster.status import ReplicaStatus
 from serve.engines.messages import EngineInfo

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from serve.cluster.node_folder import NodeFolder
+from serve.cluster.embedded.folder import NodeFolder
 from serve.errors import Unavailable
 
 

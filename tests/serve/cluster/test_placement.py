@@ -1,6 +1,6 @@
 import pytest
 
-from serve.cluster.placement import Node, demand_of, explain_no_room, place
+from serve.cluster.control.placement import Node, demand_of, explain_no_room, place
 from serve.settings import ModelSettings
 
 

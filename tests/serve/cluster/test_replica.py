@@ -2,7 +2,7 @@ import pytest
 
 from quant import system
 from serve.cluster.messages import ReplicaSpec
-from serve.cluster.replica import settings_of
+from serve.cluster.replica.actor import settings_of
 from serve.settings import ModelSettings
 
 

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+from serve.cluster.control.state import Model
 from serve.cluster.messages import Order
-from serve.cluster.state import Model
 from serve.settings import ModelSettings
 
 TICKETS = map(str, itertools.count())

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from serve.cluster.clock import clock
-from serve.cluster.watchdog import Watchdog
+from serve.cluster.replica.watchdog import Watchdog
 from serve.settings import ModelSettings
 
 

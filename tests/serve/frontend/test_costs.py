@@ -17,11 +17,11 @@ from PIL import Image
 from prometheus_client import CollectorRegistry
 
 from quant.images import Preprocessing
+from serve.cluster.routing.batching import BatchReply
 from serve.engines.messages import VisionCard
 from serve.errors import InvalidArgument, ResourceExhausted, TooLarge
 from serve.frontend import call as calls
 from serve.frontend.admission import Admission
-from serve.frontend.batching import BatchReply
 from serve.frontend.http.openai_requests import CompletionBody
 from serve.frontend.intake import Intake
 from serve.frontend.rpc import wire

@@ -17,9 +17,10 @@ from functools import partial
 from ray.exceptions import ActorDiedError, RayError
 from ray.experimental import internal_kv
 
-from serve.cluster import actors, placement
 from serve.cluster.clock import clock
-from serve.cluster.journal import drain
+from serve.cluster.control import actors, placement
+from serve.cluster.control.state import Model, ReplicaRecord, State, Version
+from serve.cluster.control.supervisor import Supervisor
 from serve.cluster.messages import (
     NAMESPACE,
     LogLine,
@@ -30,9 +31,8 @@ from serve.cluster.messages import (
     VersionView,
     View,
 )
-from serve.cluster.state import Model, ReplicaRecord, State, Version
+from serve.cluster.replica.journal import drain
 from serve.cluster.status import ReplicaStatus
-from serve.cluster.supervisor import Supervisor
 from serve.errors import FailedPrecondition
 from serve.settings import ModelSettings
 

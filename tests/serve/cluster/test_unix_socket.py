@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from serve.cluster.shortcut import MAX_IDLE, Endpoint, Shortcut, _frame, listen
+from serve.cluster.transport.unix_socket import MAX_IDLE, Endpoint, Shortcut, _frame, listen
 from tests.servers import wait_for
 
 pytestmark = pytest.mark.skipif(

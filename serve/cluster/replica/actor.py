@@ -1,7 +1,7 @@
 """The replica actor: one engine on a compute thread of its own.
 
 Ray calls its methods on a pool of threads, which costs less for each call than an event loop. A
-frontend on the same machine calls them through `shortcut`. Large arguments and replies are bytes,
+frontend on the same machine calls them through `unix_socket`. Large arguments and replies are bytes,
 which Ray passes as they are.
 """
 
@@ -19,13 +19,13 @@ import ray
 from quant.errors import QuantError, RuntimeLostError
 from quant.options import default_cache_dir
 from quant.system import has_nvidia_gpu, throttled_seconds
-from serve.cluster import shortcut
-from serve.cluster.hosting import host_engine
-from serve.cluster.journal import Journal, drain
 from serve.cluster.messages import Description, ReplicaLost, ReplicaSpec, Reply, Report
+from serve.cluster.replica.hosting import host_engine
+from serve.cluster.replica.journal import Journal, drain
+from serve.cluster.replica.watchdog import Watchdog
+from serve.cluster.replica.workers import BatchWorker, TextWorker
 from serve.cluster.status import KINDS, ReplicaStatus
-from serve.cluster.watchdog import Watchdog
-from serve.cluster.workers import BatchWorker, TextWorker
+from serve.cluster.transport import unix_socket
 from serve.engines.messages import TextCard
 from serve.errors import ServeError
 from serve.settings import ModelSettings
@@ -62,7 +62,7 @@ class Replica:
         self._watchdog: Watchdog | None = None
         self._worker: BatchWorker | TextWorker | None = None
         self._replied_at = 0.0
-        self._endpoint: shortcut.Endpoint | None = None
+        self._endpoint: unix_socket.Endpoint | None = None
         self._listening = threading.Lock()
         threading.Thread(target=self._compute, name="compute", daemon=True).start()
 
@@ -78,10 +78,10 @@ class Replica:
         if self._journal.error:
             raise ReplicaLost(self._journal.error)
 
-    def listen(self) -> shortcut.Endpoint | None:
+    def listen(self) -> unix_socket.Endpoint | None:
         """For `Shortcut.open`. There is no socket until a frontend asks for one through Ray."""
         with self._listening:
-            self._endpoint = self._endpoint or shortcut.listen(self)
+            self._endpoint = self._endpoint or unix_socket.listen(self)
             return self._endpoint
 
     def run(self, key: str, rows: bytes) -> bytes:

@@ -16,7 +16,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import AuthenticationError, RayTaskError
 
 from serve.cluster.clock import clock
-from serve.cluster.controller import Controller
+from serve.cluster.control.controller import Controller
 from serve.cluster.messages import NAMESPACE
 from serve.errors import FailedPrecondition, ServeError
 

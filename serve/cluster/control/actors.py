@@ -6,10 +6,10 @@ import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from serve.cluster.control.placement import Node
+from serve.cluster.control.state import ReplicaRecord, State, Version
 from serve.cluster.messages import NAMESPACE, ReplicaSpec, actor_name
-from serve.cluster.placement import Node
-from serve.cluster.replica import MAX_CALLS, Replica
-from serve.cluster.state import ReplicaRecord, State, Version
+from serve.cluster.replica.actor import MAX_CALLS, Replica
 
 _ReplicaActor = ray.remote(Replica)
 

@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import psutil
 
 from quant.system import usable_cpus
-from serve.cluster.node_folder import NodeFolder
+from serve.cluster.embedded.folder import NodeFolder
 from serve.errors import FailedPrecondition, Unavailable
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from serve.cluster.clock import clock
-from serve.cluster.journal import Journal, drain
 from serve.cluster.messages import BatchRan, BatchResult, ReplicaLost, merge_update
+from serve.cluster.replica.journal import Journal, drain
 from serve.engines.messages import Row, TextLoad, TextRequest, TextUpdate
 from serve.errors import DeadlineExceeded, ServeError
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from serve.cluster.messages import BatchResult, ReplicaLost
-from serve.cluster.pool import Link, Pool
+from serve.cluster.routing.pool import Link, Pool
 from serve.engines.messages import Row
 from serve.errors import FailedPrecondition, ServeError, Unavailable
 from serve.metrics.models import ModelMetrics

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from serve.cluster.clock import clock
+from serve.cluster.control.placement import Resources
 from serve.cluster.messages import Description, Order, version_key
-from serve.cluster.placement import Resources
 from serve.cluster.status import ModelState, ModelStatus, ReplicaStatus
 from serve.errors import NotFound
 from serve.settings import ModelSettings

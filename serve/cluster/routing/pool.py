@@ -16,10 +16,10 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from serve.cluster.clock import clock
-from serve.cluster.connection import in_thread
+from serve.cluster.control.connection import in_thread
 from serve.cluster.messages import NAMESPACE, ReplicaEvent, ReplicaLost, Reply, actor_name
-from serve.cluster.shortcut import Shortcut
 from serve.cluster.status import ReplicaStatus
+from serve.cluster.transport.unix_socket import Shortcut
 from serve.errors import Unavailable
 from serve.settings import ModelSettings
 

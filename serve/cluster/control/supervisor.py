@@ -7,10 +7,10 @@ from typing import Any
 
 from ray.exceptions import ActorUnavailableError
 
-from serve.cluster import actors, placement
 from serve.cluster.clock import clock
+from serve.cluster.control import actors, placement
+from serve.cluster.control.state import Model, ReplicaRecord, Version
 from serve.cluster.messages import Report
-from serve.cluster.state import Model, ReplicaRecord, Version
 
 CHECK_SECONDS = 1.0
 RETRY_SECONDS = 0.1

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from serve.cluster.messages import ReplicaLost, merge_update
-from serve.cluster.pool import Link, Pool
+from serve.cluster.routing.pool import Link, Pool
 from serve.engines.messages import TextRequest, TextUpdate
 from serve.errors import FailedPrecondition
 from serve.metrics.models import ModelMetrics

@@ -1,0 +1,1 @@
+"""The Ray that a frontend starts for itself when it joins no cluster."""

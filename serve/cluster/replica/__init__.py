@@ -1,0 +1,1 @@
+"""A replica's process: one engine, the loop that drives it, and what it reports."""
