@@ -16,11 +16,11 @@ from quant.backends.base import Backend, Linear
 from quant.backends.check import check
 from quant.backends.choose import gpu_obstacle, open_backend
 from quant.errors import BackendError
+from quant.formats.schemes import quantize_layer
 from quant.layers import Layer
 from quant.loading import model_recipe
 from quant.options import BackendName, Scheme
 from quant.runtime import Runtime
-from quant.schemes import quantize_layer
 from quant.source import Source
 
 ROW_COUNTS = (1, 128)  # A decoding step, and a prompt.
@@ -87,8 +87,7 @@ def examine_layers(source: Source, runtime: Runtime) -> LayersReport:
             layer = recipe[name]()
             assert isinstance(layer, Layer), f"{name} is a tensor"
             layer = layer.expert(0)
-            weight = layer.weight
-            floats = weight.float().clone() if isinstance(weight, Tensor) else weight.dequantize()
+            floats = layer.dequantize().clone()
             pairs.append((backend.linear(layer), floats.to(backend.device).contiguous()))
             layers.append(pairs[-1][0])
         if sum(weight.nbytes for _, weight in pairs) > _TIMED_FLOAT_BYTES:

@@ -16,11 +16,11 @@ from quant.backends.native.backend import NativeBackend
 from quant.cache import ModelCache, content_digests
 from quant.checkpoint.read import checkpoint_recipe
 from quant.errors import ModelError
+from quant.formats.schemes import quantize_layer
 from quant.layers import Layer
 from quant.models.parts import Recipe, scheme_of
 from quant.options import Scheme
 from quant.runtime import Runtime
-from quant.schemes import quantize_layer
 from quant.source import Source
 from quant.weights import Weights
 
@@ -69,7 +69,9 @@ def model_recipe(source: Source, runtime: Runtime) -> Recipe:
     if source.kind != "text":
         return recipe
     # Decoders feel coarse activations, and vision models hardly do.
-    return _with_layers(recipe, lambda _, layer: replace(layer, stepped=layer.scheme == "w8a8"))
+    return _with_layers(
+        recipe, lambda _, layer: replace(layer, group_scaled=layer.takes_group_scales)
+    )
 
 
 class LoadedParts:

@@ -1,6 +1,7 @@
 """The operators that models are made of. `reference` defines their right answers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quant.layers import Layer
+from quant.errors import BackendError
+from quant.layers import Layer, LayerFormat
 
 BLOCK_SIZE = 16  # Tokens in a block of the KV cache.
 
@@ -106,16 +108,24 @@ class Backend(ABC):
 
     name: str
     instruction_set: str
+    formats: Collection[LayerFormat]  # Those that it has kernels for.
     # Activations are rounded to within this, by one scale for each token.
     activation_limit = 127
-    # In a stepped layer, each run of the rotation counts in up to this many times that scale.
-    activation_steps = 1
+    # In a group-scaled layer, each group's own scale is a whole multiple of that, up to this.
+    max_group_scale = 1
     device = torch.device("cpu")
     dtype = torch.float32  # Of the values between operators.
     captures = False  # Whether its operators can be replayed as a CUDA graph.
 
     def __repr__(self) -> str:
         return f"{self.name} ({self.instruction_set})"
+
+    def require_format(self, layer: Layer) -> None:
+        if layer.format not in self.formats:
+            raise BackendError(
+                f"The {self.name} back end has no kernel for {layer.format}. "
+                "Use --backend reference, or another --scheme."
+            )
 
     @abstractmethod
     def linear(self, layer: Layer) -> Linear: ...

@@ -9,9 +9,13 @@ from torch import Tensor
 from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape, Backend
 from quant.backends.reference import ReferenceBackend
 from quant.errors import BackendError
-from quant.layers import INT4_GROUP, INT8_LIMIT, Int4Codes, Layer, QuantizedWeight
+from quant.formats.base import Weight
+from quant.formats.int4 import INT4_GROUP, INT4_LIMIT, Int4Weight
+from quant.formats.int8 import INT8_LIMIT, Int8Weight
+from quant.formats.rotation import ROTATION_GROUP, Rotation, mix
+from quant.formats.schemes import FLOAT, SCHEMES, W8A8, outside_blocks
+from quant.layers import Layer, LayerFormat
 from quant.options import Scheme
-from quant.rotation import RUN, mix
 
 _ROWS, _DEPTH = 70, 256  # Rows fill no whole number of any back end's tiles.
 
@@ -46,19 +50,21 @@ def _answers(backend: Backend, scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
 
     x = mix(extremes(19))  # Rotated, each value is at the limit, far from any rounding tie.
     weights = extremes(_ROWS)
-    # Heads and embeddings stay in int8 under w4a8.
-    needed: tuple[Scheme, ...] = ("w4a8", "w8a8") if scheme == "w4a8" else (scheme,)
-    steps = (False, True) if backend.activation_steps > 1 else (False,)
-    # Runs that take each step. No value is near a tie.
-    uneven = x * torch.tensor([1, 11 / 16, 3 / 8, 3 / 16]).repeat_interleave(RUN)
-    for each in needed:
-        for stepped in steps if each == "w8a8" else (False,):
-            linear = backend.linear(replace(_layer(weights, each), stepped=stepped))
+    kinds = (False, True) if backend.max_group_scale > 1 else (False,)
+    # Groups that take each scale. No value is near a tie.
+    uneven = x * torch.tensor([1, 11 / 16, 3 / 8, 3 / 16]).repeat_interleave(ROTATION_GROUP)
+    for name in dict.fromkeys([scheme, outside_blocks(scheme)]):
+        format, what = SCHEMES[name], f"{name} matmul"
+        for group_scaled in kinds if format == W8A8 else (False,):
+            linear = backend.linear(replace(_layer(weights, format), group_scaled=group_scaled))
             for rows in (1, len(x)):
-                yield f"{each} matmul", linear(placed(x[:rows]))
-            if each == "w8a8":  # Sums that just fit in 16 bits.
-                small = replace(_layer(weights, each, 64 if stepped else 32), stepped=stepped)
-                yield "w8a8 matmul", backend.linear(small)(placed(uneven))
+                yield what, linear(placed(x[:rows]))
+            if format == W8A8:  # Sums that just fit in 16 bits.
+                small = _layer(weights, format, 64 if group_scaled else 32)
+                yield (
+                    what,
+                    backend.linear(replace(small, group_scaled=group_scaled))(placed(uneven)),
+                )
 
     yield "attention", backend.attention(placed(_coarse(random, 2, 19, 3 * 64)), 2, 19)
 
@@ -74,14 +80,14 @@ def _coarse(random: torch.Generator, *shape: int) -> Tensor:
     return torch.randint(-16, 17, shape, generator=random) / 8
 
 
-def _layer(signs: Tensor, scheme: Scheme, size: int = INT8_LIMIT) -> Layer:
-    if scheme == "none":
+def _layer(signs: Tensor, format: LayerFormat, size: int = INT8_LIMIT) -> Layer:
+    if format == FLOAT:
         return Layer(signs)
-    codes: Tensor | Int4Codes = (signs * size).to(torch.int8)
-    if scheme == "w4a8":
-        nibbles = (signs > 0).to(torch.uint8) * 15
-        steps = torch.full((_ROWS, _DEPTH // INT4_GROUP), 16, dtype=torch.uint8)
-        lows = torch.where(signs[:, ::INT4_GROUP] > 0, INT8_LIMIT - 16 * 15, -INT8_LIMIT)
-        codes = Int4Codes(nibbles[:, 0::2] | nibbles[:, 1::2] << 4, steps, lows.to(torch.int8))
-    weight = QuantizedWeight(codes, torch.ones(_ROWS) / INT8_LIMIT, torch.ones(_DEPTH), _DEPTH)
-    return Layer(weight, scheme=scheme)
+    scale = torch.ones(_ROWS) / INT8_LIMIT
+    weight: Weight = Int8Weight((signs * size).to(torch.int8), scale)
+    if format.weight is Int4Weight:
+        steps = torch.full((_ROWS, _DEPTH // INT4_GROUP), 16)
+        lows = torch.where(signs[:, ::INT4_GROUP] > 0, INT8_LIMIT - 16 * INT4_LIMIT, -INT8_LIMIT)
+        weight = Int4Weight.from_numbers((signs > 0) * INT4_LIMIT, steps, lows, scale)
+    rotation = Rotation(torch.ones(_DEPTH), _DEPTH)
+    return Layer(weight, rotation=rotation, int8_inputs=format.int8_inputs)

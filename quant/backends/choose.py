@@ -18,13 +18,13 @@ from quant.backends.native.build import find_compiler
 from quant.backends.onednn import OnednnBackend
 from quant.backends.reference import ReferenceBackend
 from quant.errors import BackendError
+from quant.formats.schemes import SCHEMES, quantize_layer
 from quant.layers import Layer
 from quant.options import BackendName, LoadOptions, Scheme
-from quant.schemes import quantize_layer
 
 log = logging.getLogger(__name__)
 
-CPU_BACKENDS: tuple[BackendName, ...] = ("native", "onednn")
+CPU_BACKENDS: dict[BackendName, type[Backend]] = {"native": NativeBackend, "onednn": OnednnBackend}
 LEAST_CAPABILITY = (8, 0)  # Ampere brought bfloat16 and the int8 instructions that Triton uses.
 # Timings this close are noise, and replicas of one model should choose alike.
 _TIE = 1.15
@@ -104,7 +104,7 @@ def _named(options: LoadOptions, scheme: Scheme) -> Backend:
 def _fastest_on_cpu(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
     find_compiler()  # Every fast back end needs it, and `reference` is no silent substitute.
     correct, notes = [], []
-    for name in CPU_BACKENDS if scheme == "w8a8" else CPU_BACKENDS[:1]:
+    for name in (name for name, kind in CPU_BACKENDS.items() if SCHEMES[scheme] in kind.formats):
         try:
             backend = open_backend(name, options.cache_dir)
             check(backend, scheme)

@@ -15,6 +15,8 @@ from quant import system
 from quant.backends.base import Backend, Linear
 from quant.backends.reference import ReferenceBackend, ReferenceLinear, opaque
 from quant.errors import BackendError
+from quant.formats.rotation import padded
+from quant.formats.schemes import W8A8
 from quant.layers import Layer
 
 
@@ -115,11 +117,12 @@ class OnednnLinear(ReferenceLinear):
 
     @property
     def weight_bytes(self) -> int:
-        return super().weight_bytes + self.rows * len(self.channel_scale)
+        return super().weight_bytes + self.rows * padded(self.in_features)
 
 
 class OnednnBackend(ReferenceBackend):
     name = "onednn"
+    formats = (W8A8,)
 
     def __init__(self, operands: Operands | None = None) -> None:
         if not torch.backends.mkldnn.is_available():
@@ -129,8 +132,8 @@ class OnednnBackend(ReferenceBackend):
         super().__init__(self._operands.limit)
 
     def linear(self, layer: Layer) -> Linear:
-        dense_int8 = layer.scheme == "w8a8" and layer.experts == 1
-        return OnednnLinear(layer, self._operands) if dense_int8 else super().linear(layer)
+        has_kernel = layer.format in self.formats and layer.experts == 1
+        return OnednnLinear(layer, self._operands) if has_kernel else super().linear(layer)
 
     def compile_arguments(self) -> dict[str, Any]:
         return Backend.compile_arguments(self)

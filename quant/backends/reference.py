@@ -1,6 +1,6 @@
 """The operators in plain torch. They define the right answer, and run anywhere."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -17,8 +17,9 @@ from quant.backends.base import (
     Linear,
     PagedAttention,
 )
-from quant.layers import Activation, Int4Codes, Layer
-from quant.rotation import RUN, mix, rotate
+from quant.formats.rotation import ROTATION_GROUP, Rotation, rotate
+from quant.formats.schemes import SCHEMES, WEIGHTS
+from quant.layers import Activation, Layer, LayerFormat
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
@@ -45,68 +46,71 @@ def opaque(fake: Callable[..., Tensor]) -> Callable[[Function], Function]:
     return register
 
 
-def quantize_tokens(x: Tensor, limit: int, steps: int = 1) -> tuple[Tensor, Tensor]:
+def quantize_tokens(x: Tensor, limit: int, max_group_scale: int = 1) -> tuple[Tensor, Tensor]:
     """Whole numbers, and the scale [..., 1] of each token.
 
-    Each run's numbers are at most `limit` times its step, the least of 1 to `steps` that serves.
+    Each group's numbers are at most `limit` times its own scale: the least whole one that serves.
     """
-    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (limit * steps)
-    if steps == 1:
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (limit * max_group_scale)
+    if max_group_scale == 1:
         return (x / scale).round(), scale
-    runs = (x / scale).unflatten(-1, (-1, RUN))
-    step = (runs.abs().amax(-1, keepdim=True) / limit).ceil().clamp(1, steps)
-    return ((runs / step).round() * step).flatten(-2), scale
+    groups = (x / scale).unflatten(-1, (-1, ROTATION_GROUP))
+    own = (groups.abs().amax(-1, keepdim=True) / limit).ceil().clamp(1, max_group_scale)
+    return ((groups / own).round() * own).flatten(-2), scale
 
 
-def _matmul(x: Tensor, codes: Tensor, steps: Tensor | None, lows: Tensor | None) -> Tensor:
-    if steps is not None and lows is not None:
-        codes = Int4Codes(codes, steps, lows).widen()
-    return F.linear(x, codes.float())
-
-
-@opaque(lambda x, codes, steps, lows, chosen, n: x.new_empty(*chosen.shape, len(codes) // n))
+@opaque(lambda x, _, fields, chosen, count: x.new_empty(*chosen.shape, len(fields[0]) // count))
 def _grouped_matmul(
-    x: Tensor, codes: Tensor, steps: Tensor | None, lows: Tensor | None, chosen: Tensor, count: int
+    x: Tensor, format: str, fields: list[Tensor], chosen: Tensor, count: int
 ) -> Tensor:
-    x, y = x.expand(*chosen.shape, -1), x.new_empty(*chosen.shape, len(codes) // count)
+    weight, size = WEIGHTS[format](*fields), len(fields[0]) // count
+    x, y = x.expand(*chosen.shape, -1), x.new_empty(*chosen.shape, size)
     for expert in chosen.unique().tolist():
-        own = (None if each is None else each.chunk(count)[expert] for each in (steps, lows))
-        y[chosen == expert] = _matmul(x[chosen == expert], codes.chunk(count)[expert], *own)
+        own = weight[expert * size : (expert + 1) * size]
+        y[chosen == expert] = F.linear(x[chosen == expert], own.unscaled().float())
     return y
 
 
 class ReferenceLinear(Linear):
-    weight: Tensor  # float32, int8 codes or nibbles
-    steps: Tensor | None
-    lows: Tensor
-    scale: Tensor
-    channel_scale: Tensor
+    """It runs any format. Its buffers' names are in users' state_dicts."""
+
+    weight: Tensor  # The first field of the format. The others have their own names.
+    scale: Tensor | None
+    channel_scale: Tensor | None
     bias: Tensor | None
     norm_weight: Tensor
     norm_bias: Tensor | None
-    activation_steps = 1  # For modules that were pickled without it.
 
-    def __init__(self, layer: Layer, activation_limit: int, activation_steps: int = 1) -> None:
+    def __init__(self, layer: Layer, activation_limit: int, max_group_scale: int = 1) -> None:
         super().__init__(layer.in_features, layer.out_features, layer.experts)
-        self.scheme, self.activation, self.gated = layer.scheme, layer.activation, layer.gated
+        self.activation, self.gated = layer.activation, layer.gated
         self.activation_limit = activation_limit
-        self.activation_steps = activation_steps if layer.stepped else 1
+        self.max_group_scale = max_group_scale if layer.group_scaled else 1
         self.norm = layer.norm and layer.norm.kind
         self.eps = layer.norm.eps if layer.norm else 0.0
-        weight = layer.weight
-        buffers = {"bias": layer.bias, "steps": None}
+        (_, first), *others = layer.weight.tensors.items()
+        if first.is_floating_point():
+            first = first.detach().to(torch.float32, copy=True)
+        buffers = {"bias": layer.bias, "weight": first, **dict(others)}
         if layer.norm:
             buffers |= {"norm_weight": layer.norm.weight, "norm_bias": layer.norm.bias}
-        if isinstance(weight, Tensor):
-            buffers["weight"] = weight.detach().to(torch.float32, copy=True)
-        else:
-            buffers |= {"scale": weight.scale, "channel_scale": weight.channel_scale}
-            if isinstance(codes := weight.codes, Int4Codes):
-                buffers |= {"weight": codes.nibbles, "steps": codes.steps, "lows": codes.lows}
-            else:
-                buffers["weight"] = codes
+        if layer.rotation:
+            buffers["channel_scale"] = layer.rotation.channel_scale
         for name, buffer in buffers.items():
             self.register_buffer(name, None if buffer is None else buffer.contiguous())
+        self._describe(layer.format)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "scheme" in state:  # As the first release pickled it.
+            self.max_group_scale = vars(self).pop("activation_steps", 1)
+            self._describe(SCHEMES[vars(self).pop("scheme")])
+
+    def _describe(self, format: LayerFormat) -> None:
+        self.format, self.int8_inputs = format.weight.name, format.int8_inputs
+        self.fields = ("weight", *list(format.weight.fields(0, 0))[1:])
+        for name in ("scale", "channel_scale"):
+            self._buffers.setdefault(name, None)
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, chosen: Tensor | None = None
@@ -120,15 +124,15 @@ class ReferenceLinear(Linear):
             x = F.layer_norm(x, x.shape[-1:], self.norm_weight, self.norm_bias, self.eps)
         elif self.norm == "rms":
             x = F.rms_norm(x, x.shape[-1:], self.norm_weight, self.eps)
-        if self.scheme == "none":
-            y = self.matmul(x, chosen)
-        elif self.scheme == "w8":
-            y = self.matmul(rotate(x, self.channel_scale), chosen) * by_column(self.scale)
-        else:
-            codes, scale = quantize_tokens(
-                rotate(x, self.channel_scale), self.activation_limit, self.activation_steps
-            )
-            y = self.matmul(codes, chosen) * (scale * by_column(self.scale))
+        if self.channel_scale is not None:
+            x = rotate(x, self.channel_scale)
+        scale = None if self.scale is None else by_column(self.scale)
+        if self.int8_inputs:
+            x, token_scale = quantize_tokens(x, self.activation_limit, self.max_group_scale)
+            scale = token_scale if scale is None else token_scale * scale
+        y = self.matmul(x, chosen)
+        if scale is not None:
+            y = y * scale
         if self.bias is not None:
             y = y + by_column(self.bias)
         if self.gated:
@@ -139,17 +143,18 @@ class ReferenceLinear(Linear):
         return y if residual is None else y + residual
 
     def matmul(self, x: Tensor, chosen: Tensor | None) -> Tensor:
-        """`x` times the weight's codes, unscaled."""
-        grid = (None, None) if self.steps is None else (self.steps, self.lows)
+        """`x` times the weight, before its rows' scales."""
+        fields = [getattr(self, name) for name in self.fields]
         if chosen is None:
-            return _matmul(x, self.weight, *grid)
-        return _grouped_matmul(x, self.weight, *grid, chosen, self.experts)
+            return F.linear(x, WEIGHTS[self.format](*fields).unscaled().float())
+        return _grouped_matmul(x, self.format, fields, chosen, self.experts)
 
     def lookup(self, ids: Tensor) -> Tensor:
-        if self.scheme == "none":
-            return self.weight[ids]
-        rows = mix(self.weight[ids] * self.scale[ids, None]) * self.channel_scale
-        return rows[:, : self.in_features].contiguous()
+        rows = WEIGHTS[self.format](*[getattr(self, name)[ids] for name in self.fields])
+        values = rows.unscaled() if self.scale is None else rows.dequantize()
+        if self.channel_scale is None:
+            return values
+        return Rotation(self.channel_scale, self.in_features).undo(values).contiguous()
 
 
 @opaque(lambda qkv, cache, *_: qkv.new_empty(len(qkv), qkv.shape[1] - cache[0, 0].numel()))
@@ -231,6 +236,7 @@ class ReferencePagedAttention(PagedAttention):
 class ReferenceBackend(Backend):
     name = "reference"
     instruction_set = "torch"
+    formats: Collection[LayerFormat] = ()  # It needs no kernel, and runs them all.
 
     def __init__(self, activation_limit: int = 127, device: torch.device | None = None) -> None:
         self.activation_limit = activation_limit
@@ -239,11 +245,11 @@ class ReferenceBackend(Backend):
     @staticmethod
     def rounding_as(backend: Backend) -> "ReferenceBackend":
         reference = ReferenceBackend(backend.activation_limit)
-        reference.activation_steps = backend.activation_steps
+        reference.max_group_scale = backend.max_group_scale
         return reference
 
     def linear(self, layer: Layer) -> Linear:
-        return ReferenceLinear(layer, self.activation_limit, self.activation_steps).to(self.device)
+        return ReferenceLinear(layer, self.activation_limit, self.max_group_scale).to(self.device)
 
     def paged_attention(
         self, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quant.errors import ModelError
-from quant.layers import INT4_GROUP, Int4Codes, Layer, QuantizedWeight
-from quant.rotation import padded, rotate, signs
-from quant.schemes import column_balance, fit_grid, in_int8_units, nearest_nibbles, pair_nibbles
+from quant.formats.int4 import INT4_GROUP, Int4Weight, fit_grid, nearest_nibbles
+from quant.formats.int8 import in_int8_units
+from quant.formats.rotation import Rotation, rotate
+from quant.formats.schemes import FLOAT, column_balance
+from quant.layers import Layer
 
 _DAMPING = 0.02  # Of the mean diagonal. It keeps the fit from trusting rare directions.
 # The share of the earlier layers' error that a layer tries to undo. All of it would overfit.
@@ -26,8 +28,8 @@ class InputStatistics:
     """What a layer's inputs are like in the model as rounded so far, and how they are off."""
 
     def __init__(self, layer: Layer) -> None:
-        assert isinstance(layer.weight, Tensor), "the layer is quantized already"
-        self.layer, self.weight = layer, layer.weight.float()
+        assert layer.format == FLOAT, "the layer is quantized already"
+        self.layer, self.weight = layer, layer.dequantize()
         rows, channels = self.weight.shape
         self.hessian = torch.zeros(channels, channels)  # x.T @ x
         # x.T @ (exact - x), kept before or after the product with W.T: whichever is smaller.
@@ -63,28 +65,27 @@ def round_calibrated(statistics: InputStatistics) -> Layer:
         raise ModelError(
             "A layer's weights or inputs hold NaN or infinity. Get an undamaged model."
         )
-    channels = weight.shape[1]
-    depth = padded(channels)
     # Weights that meet large inputs are scaled up, and so rounded more finely.
     energy = hessian.diagonal() / hessian.diagonal().mean().clamp(min=1e-30)
     balance = column_balance([weight]) / energy.clamp(min=1e-3) ** 0.25
-    channel_scale = signs(depth) * F.pad(balance, (0, depth - channels), value=1.0)
+    rotation = Rotation.balanced(balance)
+    channel_scale = rotation.channel_scale
 
     hessian = rotate(rotate(hessian, channel_scale).T, channel_scale)
     size = hessian.diagonal().mean().clamp(min=1e-30)
-    damped = (hessian / size).double() + _DAMPING * torch.eye(depth)
+    damped = (hessian / size).double() + _DAMPING * torch.eye(len(hessian))
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
     drift = rotate(statistics.output_drift().T, channel_scale) / size
-    target = rotate(weight, 1 / channel_scale) + _CORRECTION * drift @ inverse.float()
+    target = rotation.of_weights(weight) + _CORRECTION * drift @ inverse.float()
 
     values, scale = in_int8_units(target)
-    codes = _round_in_turn(values, torch.linalg.cholesky(inverse, upper=True).float())
-    rounded = QuantizedWeight(codes, scale[:, 0], channel_scale, channels)
-    return replace(statistics.layer, weight=rounded, scheme="w4a8")
+    numbers = _round_in_turn(values, torch.linalg.cholesky(inverse, upper=True).float())
+    rounded = Int4Weight.from_numbers(*numbers, scale)
+    return replace(statistics.layer, matrix=rounded, rotation=rotation, int8_inputs=True)
 
 
-def _round_in_turn(values: Tensor, factor: Tensor) -> Int4Codes:
-    """`factor` is the upper Cholesky factor of the inverse Hessian."""
+def _round_in_turn(values: Tensor, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Nibbles, steps and lows. `factor` is the upper Cholesky factor of the inverse Hessian."""
     columns = values.T.contiguous()
     # Row i: how the later columns move for a unit of error in column i.
     spread = factor / factor.diagonal()[:, None]
@@ -99,4 +100,4 @@ def _round_in_turn(values: Tensor, factor: Tensor) -> Int4Codes:
             columns[i + 1 : end].addr_(spread[i, i + 1 : end], columns[i], alpha=-1)
         columns[end:].addmm_(spread[begin:end, end:].T, columns[begin:end], alpha=-1)
     steps, lows = (torch.stack(each, 1) for each in zip(*grids, strict=True))
-    return Int4Codes(pair_nibbles(nibbles.T.contiguous()), steps.byte(), lows.char())
+    return nibbles.T.contiguous(), steps, lows

@@ -6,15 +6,15 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from quant.layers import INT4_GROUP, Activation, Int4Codes, Layer, Norm, QuantizedWeight
+from quant.formats.floating import FLOATS
+from quant.formats.rotation import Rotation, padded
+from quant.formats.schemes import FLOAT, SCHEMES, WEIGHTS
+from quant.layers import Activation, Layer, Norm
 from quant.models.decoder_config import DecoderConfig
 from quant.options import Scheme
-from quant.rotation import padded
 from quant.source import Source
 
 Description = dict[str, Any]
-
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def encode(part: Layer | Tensor) -> tuple[Description, dict[str, Tensor]]:
@@ -24,17 +24,11 @@ def encode(part: Layer | Tensor) -> tuple[Description, dict[str, Tensor]]:
     tensors: dict[str, Tensor | None] = {"bias": part.bias}
     if norm:
         tensors |= {"norm_weight": norm.weight, "norm_bias": norm.bias}
-    if isinstance(weight, Tensor):
-        kind, tensors["weight"] = "float", weight
-    else:
-        tensors |= {"scale": weight.scale, "channel_scale": weight.channel_scale}
-        if isinstance(codes := weight.codes, Int4Codes):
-            kind = "int4"
-            tensors |= {"nibbles": codes.nibbles, "steps": codes.steps, "lows": codes.lows}
-        else:
-            kind, tensors["codes"] = "int8", codes
+    tensors |= weight.tensors
+    if part.rotation:
+        tensors["channel_scale"] = part.rotation.channel_scale
     description = {
-        "kind": kind,
+        "kind": weight.name,
         "shape": [part.rows, part.in_features],
         "bias": part.bias is not None,
         "norm": norm and {"kind": norm.kind, "eps": norm.eps, "bias": norm.bias is not None},
@@ -60,27 +54,18 @@ def decode(
 
     kind = description["kind"]
     if kind == "tensor":
-        return get("value", *description["shape"], dtypes=_FLOATS)
+        return get("value", *description["shape"], dtypes=FLOATS)
     rows, width = description["shape"]
-    depth = padded(width)
-    weight: Tensor | QuantizedWeight
-    codes: Tensor | Int4Codes
-    if kind == "float":
-        weight, scheme = get("weight", rows, width, dtypes=_FLOATS), "none"
-    else:
-        if kind == "int8":
-            codes = get("codes", rows, depth, dtypes=(torch.int8,))
-            scheme = "w8" if scheme == "w8" else "w8a8"
-        elif kind == "int4":
-            codes = Int4Codes(
-                get("nibbles", rows, depth // 2, dtypes=(torch.uint8,)),
-                get("steps", rows, depth // INT4_GROUP, dtypes=(torch.uint8,)),
-                get("lows", rows, depth // INT4_GROUP, dtypes=(torch.int8,)),
-            )
-            scheme = "w4a8"
-        else:
-            raise ValueError(f"the kind {kind!r} is unknown")
-        weight = QuantizedWeight(codes, get("scale", rows), get("channel_scale", depth), width)
+    if kind not in WEIGHTS:
+        raise ValueError(f"the kind {kind!r} is unknown")
+    # In this version of the format, all quantized layers are rotated.
+    depth, rotation = width, None
+    if WEIGHTS[kind] is not FLOAT.weight:
+        depth = padded(width)
+        rotation = Rotation(get("channel_scale", depth), width)
+    fields = WEIGHTS[kind].fields(rows, depth).items()
+    weight = WEIGHTS[kind](*(get(name, *shape, dtypes=dtypes) for name, (shape, dtypes) in fields))
+    int8_inputs = rotation is not None and SCHEMES[scheme].int8_inputs
 
     if norm := description["norm"]:
         if norm["kind"] not in ("layer", "rms"):
@@ -95,7 +80,7 @@ def decode(
         description["table"],
         description.get("experts", 1),
     )
-    return Layer(weight, bias, norm, activation, gated, table, scheme, experts=experts)
+    return Layer(weight, bias, norm, activation, gated, table, experts, rotation, int8_inputs)
 
 
 def dimensions(source: Source) -> dict[str, int]:

@@ -18,6 +18,7 @@ from quant.calibration.blocks import calibrated_parts
 from quant.checkpoint.manifest import NAME, Manifest
 from quant.checkpoint.parts import Description, dimensions, encode
 from quant.errors import ModelError, QuantError
+from quant.formats.schemes import SCHEMES, W4A8
 from quant.layers import Layer
 from quant.loading import float_recipe, quantized
 from quant.options import Scheme
@@ -82,7 +83,7 @@ def write_checkpoint(
 def require_calibratable(source: Source, scheme: Scheme) -> None:
     if source.kind != "text":
         raise ModelError(f"{source.name} takes no text. Leave --calibration out.")
-    if scheme != "w4a8":
+    if SCHEMES[scheme] != W4A8:
         raise QuantError(f"Calibration is for int4, and the scheme is {scheme}. Use --scheme w4a8.")
 
 

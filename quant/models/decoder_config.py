@@ -6,15 +6,14 @@ from typing import Any, Literal, Self
 
 from quant.backends.base import BLOCK_SIZE, AttentionShape
 from quant.errors import ModelError
+from quant.formats.rotation import padded
+from quant.formats.schemes import SCHEMES
 from quant.layers import Activation
 from quant.models.parts import ConfigReader, scheme_of
 from quant.models.rope import Rope
 from quant.options import Scheme
-from quant.rotation import padded
 from quant.source import Source
 from quant.weights import Weights
-
-_BITS: dict[Scheme, float] = {"w8": 8, "w8a8": 8, "w4a8": 4.5}
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class DecoderConfig:
 
     def weight_bytes(self, scheme: Scheme, skip: Sequence[str] = (), float_bits: int = 32) -> int:
         """An estimate, which leaves out scales and norms. `float_bits` is the back end's."""
-        bits = _BITS | {"none": float_bits}
+        bits = {name: min(format.weight.bits, float_bits) for name, format in SCHEMES.items()}
         layers = sum(
             rows * padded(inputs) * bits[scheme_of(name, scheme, skip)]
             for name, rows, inputs in self._layer_shapes()

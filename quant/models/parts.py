@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quant.backends.base import Backend, Linear
 from quant.errors import ModelError
+from quant.formats.schemes import outside_blocks
 from quant.layers import Activation, Layer
 from quant.options import Scheme
 from quant.source import Source
@@ -30,11 +31,10 @@ def for_each_block(block: BlockRecipe, prefix: str, count: int) -> Recipe:
 
 
 def scheme_of(name: str, scheme: Scheme, skip: Sequence[str]) -> Scheme:
-    """The scheme of one layer. Embeddings and heads lose too much in int4, and stay in int8.
-    Routers are small, and a rounding there would choose other experts."""
+    """The scheme of one layer. Routers are small, and rounded ones would choose other experts."""
     if any(fnmatchcase(name, pattern) for pattern in (*skip, "blocks.*.router")):
         return "none"
-    return "w8a8" if scheme == "w4a8" and not name.startswith("blocks.") else scheme
+    return scheme if name.startswith("blocks.") else outside_blocks(scheme)
 
 
 class Parts(Protocol):

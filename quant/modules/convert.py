@@ -15,6 +15,7 @@ from torch.nn.utils import parametrize
 from quant.backends.base import Backend
 from quant.backends.choose import choose
 from quant.errors import ModelError
+from quant.formats.schemes import FLOAT, SCHEMES
 from quant.modules.attention import SplitAttention, leave_fast_paths
 from quant.modules.linear import QuantizedLinear
 from quant.modules.mixin import Mixin, reaches_stock_forward
@@ -76,7 +77,7 @@ def convert(root: nn.Module, scheme: Scheme, skip: Sequence[str], backend: Backe
     skipped, unusual = _matching(root, skip), []
     for name, module in list(root.named_modules()):
         stock = _linear_class(module)
-        if stock is None or scheme == "none" or module in skipped:
+        if stock is None or SCHEMES[scheme] == FLOAT or module in skipped:
             continue
         if module in left_alone or not _is_plain(module, stock):
             unusual.append(name or type(module).__name__)

@@ -9,11 +9,11 @@ from torch.nn.utils import parametrize
 
 from quant.backends.base import Backend, Linear
 from quant.errors import BackendError, InputError, ModelError
+from quant.formats.schemes import quantize_layer
 from quant.layers import Layer
 from quant.modules.lazy import lazy_weight
 from quant.modules.mixin import Mixin
 from quant.options import Scheme
-from quant.schemes import quantize_layer
 
 _PROBE = 256.0  # Lifts the weights clear of the bias's rounding error.
 

@@ -17,11 +17,12 @@ from quant.backends.native.backend import NativeBackend
 from quant.backends.onednn import OnednnBackend, operands_for
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend, ReferenceLinear
 from quant.errors import BackendError
-from quant.layers import Layer, Norm, QuantizedWeight
+from quant.formats.int8 import Int8Weight
+from quant.formats.rotation import ROTATION_GROUP, Rotation, mix
+from quant.formats.schemes import quantize_layer
+from quant.layers import Layer, Norm
 from quant.models.rope import Rope
 from quant.options import LoadOptions
-from quant.rotation import RUN, mix
-from quant.schemes import quantize_layer
 
 SCHEMES = ["none", "w8", "w8a8", "w4a8"]
 INSTRUCTION_SETS = build.runnable(system.architecture(), system.cpu_features())
@@ -62,8 +63,8 @@ def layers(draw):
         draw(st.sampled_from(list(ACTIVATIONS))),
         gated,
     )
-    scheme, stepped = draw(st.sampled_from([*((s, False) for s in SCHEMES), ("w8a8", True)]))
-    return replace(quantize_layer(layer, scheme), stepped=stepped)
+    scheme, group_scaled = draw(st.sampled_from([*((s, False) for s in SCHEMES), ("w8a8", True)]))
+    return replace(quantize_layer(layer, scheme), group_scaled=group_scaled)
 
 
 @settings(max_examples=120)
@@ -78,7 +79,7 @@ def test_linear_of_any_size_matches_the_reference(backend, layer, rows, residual
     expected = ReferenceBackend.rounding_as(backend).linear(layer)(x, added)
     errors = ((backend.linear(layer)(x, added) - expected).abs() / (1 + expected.abs())).amax(1)
     # An activation within a float's last bit of a tie may round the other way, in a rare row.
-    allowed = 1 + rows // 25 if layer.scheme in ("w8a8", "w4a8") else 0
+    allowed = 1 + rows // 25 if layer.int8_inputs else 0
     assert (errors > 1e-4).sum() <= allowed
     assert errors.max() < 0.1
 
@@ -96,6 +97,19 @@ def test_a_row_is_bit_identical_in_any_company(native, layer):
         torch.testing.assert_close(parts, whole, atol=0, rtol=0, equal_nan=True)
 
 
+def layer_of(codes, **options):
+    weight, depth = Int8Weight(codes, torch.ones(len(codes))), codes.shape[1]
+    return Layer(weight, rotation=Rotation(torch.ones(depth), depth), int8_inputs=True, **options)
+
+
+def test_an_unrotated_layer_runs_on_the_reference_and_native_names_its_format(native):
+    matrix, x = torch.randn(9, 70), torch.randn(3, 70)
+    layer = Layer(Int8Weight.quantize(matrix), int8_inputs=True)
+    torch.testing.assert_close(ReferenceBackend().linear(layer)(x), x @ matrix.T, atol=0.4, rtol=0)
+    with pytest.raises(BackendError, match="no kernel for unrotated int8 weights and int8 inputs"):
+        native.linear(layer)
+
+
 @settings(max_examples=150)
 @given(
     depth=st.sampled_from([64, 192, 768]),
@@ -111,8 +125,7 @@ def test_sums_at_the_edge_of_16_bits_are_exact(native, depth, place, activation,
     x, codes = torch.zeros(20, depth), torch.zeros(40, depth, dtype=torch.int8)
     x[:, (~lane).nonzero()[0]] = native.activation_limit  # So that the scale is 1.
     x[place % 20, lane], codes[place % 40, lane] = activation, weight
-    quantized = QuantizedWeight(codes, torch.ones(40), torch.ones(depth), depth)
-    y = native.linear(Layer(quantized, scheme="w8a8"))(mix(x))
+    y = native.linear(layer_of(codes))(mix(x))
     torch.testing.assert_close(y, x @ codes.float().T, atol=0.5, rtol=0)
 
 
@@ -122,33 +135,34 @@ def test_sums_at_the_edge_of_16_bits_are_exact(native, depth, place, activation,
     activation=st.sampled_from([-63, -33, -32, 32, 33, 63]),
     weight=st.sampled_from([-127, -66, -65, 65, 66, 127]),
 )
-def test_stepped_sums_at_the_edge_of_16_bits_are_exact(native, place, activation, weight):
-    """The same for a lane of stepped_sums.h."""
+def test_group_scaled_sums_at_the_edge_of_16_bits_are_exact(native, place, activation, weight):
+    """The same for a lane of group_scaled_sums.h."""
     lane = torch.zeros(12, 4, 2, 2, dtype=torch.bool)
     lane[place % 12, :, place // 12 % 2] = True
     lane = lane.flatten()
     x, codes = torch.zeros(20, 192), torch.zeros(40, 192, dtype=torch.int8)
-    x[:, lane.nonzero()[0] - RUN] = native.activation_limit * native.activation_steps
+    x[:, lane.nonzero()[0] - ROTATION_GROUP] = native.activation_limit * native.max_group_scale
     x[place % 20, lane], codes[place % 40, lane] = activation, weight
-    quantized = QuantizedWeight(codes, torch.ones(40), torch.ones(192), 192)
-    y = native.linear(Layer(quantized, scheme="w8a8", stepped=True))(mix(x))
+    y = native.linear(layer_of(codes, group_scaled=True))(mix(x))
     torch.testing.assert_close(y, x @ codes.float().T, atol=0.5, rtol=0)
 
 
-def test_beside_an_outlier_a_stepped_layer_is_as_good_as_eight_bits(native):
+def test_beside_an_outlier_a_group_scaled_layer_is_as_good_as_eight_bits(native):
     torch.manual_seed(0)
     layer, x = quantize_layer(Layer(torch.randn(64, 1024)), "w8a8"), torch.randn(50, 1024)
     x[:, 5] = 100
-    exact, layer = x @ layer.weight.dequantize().T, replace(layer, stepped=True)
+    exact, layer = x @ layer.dequantize().T, replace(layer, group_scaled=True)
     error, eight_bits = ((b.linear(layer)(x) - exact).norm() for b in (native, ReferenceBackend()))
     assert error < 1.05 * eight_bits
 
 
-@pytest.mark.parametrize(("scheme", "stepped"), [("none", 0), ("w8", 0), ("w8a8", 0), ("w8a8", 1)])
-def test_a_table_gives_back_its_rows(backend, scheme, stepped):
+@pytest.mark.parametrize(
+    ("scheme", "group_scaled"), [("none", 0), ("w8", 0), ("w8a8", 0), ("w8a8", 1)]
+)
+def test_a_table_gives_back_its_rows(backend, scheme, group_scaled):
     weight, ids = torch.randn(77, 100), torch.tensor([76, 0, 33], dtype=torch.int32)
     layer = quantize_layer(Layer(weight, table=True), scheme)
-    table = backend.linear(replace(layer, stepped=stepped))
+    table = backend.linear(replace(layer, group_scaled=group_scaled))
     torch.testing.assert_close(table.lookup(ids), weight[ids], atol=0.04, rtol=0)
     with pytest.raises(IndexError):
         table.lookup(ids + 1)

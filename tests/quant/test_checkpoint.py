@@ -56,7 +56,7 @@ def test_version_1_means_what_the_manual_says(cache_dir):
     weight = (codes.reshape(-1, 64) @ hadamard).reshape(codes.shape) * scale[:, None]
     layer = checkpoint_recipe(Source.open(GOLDEN / "qwen3"), "w4a8", cache_dir)["blocks.0.down"]()
     expected = (weight * channel_scale)[:, :width]
-    np.testing.assert_allclose(layer.weight.dequantize(), expected, atol=1e-6)
+    np.testing.assert_allclose(layer.dequantize(), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -143,13 +143,15 @@ def test_decoder_matches_transformers(case, tmp_path):
         torch.testing.assert_close(torch.cat(logits), expected, atol=0.025, rtol=0)
 
 
-def test_only_the_int8_layers_of_text_models_are_stepped(tiny_vit, tiny_llama):
-    def stepped(folder, scheme, name):
-        return model_recipe(Source.open(folder), runtime(scheme))[name]().stepped
+def test_only_the_int8_layers_of_text_models_are_group_scaled(tiny_vit, tiny_llama):
+    def group_scaled(folder, scheme, name):
+        return model_recipe(Source.open(folder), runtime(scheme))[name]().group_scaled
 
-    assert stepped(tiny_llama, "w8a8", "blocks.0.up") and stepped(tiny_llama, "w4a8", "head")
-    assert not stepped(tiny_llama, "w4a8", "blocks.0.up")
-    assert not stepped(tiny_vit, "w8a8", "blocks.0.up")
+    assert group_scaled(tiny_llama, "w8a8", "blocks.0.up") and group_scaled(
+        tiny_llama, "w4a8", "head"
+    )
+    assert not group_scaled(tiny_llama, "w4a8", "blocks.0.up")
+    assert not group_scaled(tiny_vit, "w8a8", "blocks.0.up")
 
 
 def edited(folder, **changes):

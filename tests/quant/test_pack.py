@@ -6,7 +6,11 @@ import pytest
 import torch
 
 from quant.backends.native.pack import Target, pack
-from quant.layers import Int4Codes, Layer, QuantizedWeight
+from quant.formats.int4 import Int4Weight
+from quant.formats.int8 import Int8Weight
+from quant.formats.rotation import Rotation
+from quant.formats.schemes import SCHEMES
+from quant.layers import Layer
 
 RELEASED = {
     "avx2": (Target(16, 63, 64, 8, 4), "73e5e688ea7d7f44"),
@@ -20,14 +24,15 @@ def numbers(rows, columns, below):
 
 
 def layer(scheme):
-    codes = (numbers(70, 128, 255) - 127).to(torch.int8)
-    if scheme == "w4a8":
-        steps, lows = 1 + numbers(70, 4, 8), -numbers(70, 4, 127)
-        codes = Int4Codes(numbers(70, 64, 256).byte(), steps.byte(), lows.to(torch.int8))
-    weight = QuantizedWeight(codes, torch.arange(70.0), torch.arange(128.0), 100)
-    if scheme == "none":
-        weight = numbers(70, 100, 99).float()
-    return Layer(weight, -torch.arange(70.0), scheme=scheme)
+    format, scale = SCHEMES[scheme], torch.arange(70.0)
+    steps, lows = 1 + numbers(70, 4, 8), -numbers(70, 4, 127)
+    weight = {
+        "float": numbers(70, 100, 99).float(),
+        "int8": Int8Weight((numbers(70, 128, 255) - 127).to(torch.int8), scale),
+        "int4": Int4Weight(numbers(70, 64, 256).byte(), steps.byte(), lows.char(), scale),
+    }[format.weight.name]
+    rotation = Rotation(torch.arange(128.0), 100) if format.rotated else None
+    return Layer(weight, -scale, rotation=rotation, int8_inputs=format.int8_inputs)
 
 
 def digest(target):

@@ -9,9 +9,11 @@ from quant.calibration.gptq import InputStatistics, round_calibrated
 from quant.checkpoint.write import write_checkpoint
 from quant.errors import ModelError
 from quant.evaluation import evaluate_text
-from quant.layers import INT8_LIMIT, Layer
+from quant.formats.int4 import INT4_LIMIT, Int4Weight
+from quant.formats.int8 import INT8_LIMIT
+from quant.formats.schemes import FLOAT, W4A8, W8A8, WEIGHTS, quantize_layer
+from quant.layers import Layer
 from quant.loading import float_recipe, quantized
-from quant.schemes import INT4_LIMIT, quantize_layer
 from quant.source import Source
 from tests import tiny
 from tests.quant.helpers import eager_runtime
@@ -23,9 +25,9 @@ def randn(*shape, seed=0):
 
 def assert_within_int8(weight):
     """The kernels' sums are exact only then."""
-    assert weight.int8().int().abs().max() <= INT8_LIMIT
-    if not isinstance(codes := weight.codes, torch.Tensor):
-        assert (codes.lows.int() + INT4_LIMIT * codes.steps.int()).max() <= INT8_LIMIT
+    assert weight.unscaled().int().abs().max() <= INT8_LIMIT
+    if isinstance(weight, Int4Weight):
+        assert (weight.lows.int() + INT4_LIMIT * weight.steps.int()).max() <= INT8_LIMIT
 
 
 @settings(max_examples=30)
@@ -39,11 +41,20 @@ def assert_within_int8(weight):
 def test_rounding_stays_close_at_any_shape_and_size(rows, channels, size, dtype, scheme):
     weight = (randn(rows, channels) * size).to(dtype)
     weight[0], weight[1, 0], weight[:, 1] = 0, 50 * size, 0
-    rounded = quantize_layer(Layer(weight), scheme).weight
-    assert_within_int8(rounded)
+    rounded = quantize_layer(Layer(weight), scheme)
+    assert_within_int8(rounded.weight)
     miss = (rounded.dequantize() - weight).double().norm(dim=1)
     bound = 0.012 if scheme == "w8a8" else 0.15
     assert (miss <= bound * weight.double().norm(dim=1) + 1e-25).all()
+
+
+@pytest.mark.parametrize("format", WEIGHTS.values())
+def test_a_format_has_the_fields_and_the_size_that_it_declares(format):
+    weight = format.quantize(randn(6, 1024))
+    found = {name: (each.shape, each.dtype) for name, each in weight.tensors.items()}
+    assert list(found.items()) == [(n, (s, d[0])) for n, (s, d) in format.fields(6, 1024).items()]
+    assert weight.nbytes == pytest.approx(6 * 1024 * format.bits / 8, rel=0.01)
+    assert torch.equal(weight[2:4].dequantize(), weight.dequantize()[2:4])
 
 
 def test_int4_beats_a_float_grid_over_each_groups_range():
@@ -52,15 +63,15 @@ def test_int4_beats_a_float_grid_over_each_groups_range():
     low = groups.amin(1, keepdim=True)
     step = (groups.amax(1, keepdim=True) - low) / INT4_LIMIT
     plain = ((groups - low) / step).round() * step + low
-    ours = quantize_layer(Layer(weight), "w4a8").weight.dequantize()
+    ours = quantize_layer(Layer(weight), "w4a8").dequantize()
     assert (ours - weight).norm() < (plain - groups).norm()
 
 
 def test_which_layers_get_which_scheme(tiny_llama):
     recipe = float_recipe(Source.open(tiny_llama))
     parts = quantized(recipe, "w4a8", ["*.1.up"])
-    schemes = {name: parts[name]().scheme for name in ("head", "blocks.0.up", "blocks.1.up")}
-    assert schemes == {"head": "w8a8", "blocks.0.up": "w4a8", "blocks.1.up": "none"}
+    schemes = {name: parts[name]().format for name in ("head", "blocks.0.up", "blocks.1.up")}
+    assert schemes == {"head": W8A8, "blocks.0.up": W4A8, "blocks.1.up": FLOAT}
     with pytest.raises(ModelError, match=r"'lm_head' matches no layer. Names are like .*head"):
         quantized(recipe, "w8", ["lm_head"])
 
@@ -69,8 +80,8 @@ def calibrated(weight, x, exact):
     statistics = InputStatistics(Layer(weight))
     for pair in zip(x.split(500), exact.split(500), strict=True):
         statistics.add(*pair)
-    rounded = round_calibrated(statistics).weight
-    assert_within_int8(rounded)
+    rounded = round_calibrated(statistics)
+    assert_within_int8(rounded.weight)
     return rounded.dequantize()
 
 
@@ -83,7 +94,7 @@ def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(rows):
     def error(rounded, shrink=1.0):
         return (shrink * unseen @ rounded.T - unseen @ weight.T).norm()
 
-    plain = quantize_layer(Layer(weight), "w4a8").weight.dequantize()
+    plain = quantize_layer(Layer(weight), "w4a8").dequantize()
     assert error(calibrated(weight, seen, seen)) < 0.5 * error(plain)
     # Where earlier layers have shrunk its inputs, the layer makes up for part of that.
     assert error(calibrated(weight, 0.7 * seen, seen), 0.7) < 0.6 * error(plain, 0.7)

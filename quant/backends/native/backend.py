@@ -20,7 +20,7 @@ from quant.backends.base import (
     PagedAttention,
 )
 from quant.backends.native import build
-from quant.backends.native.pack import Target, pack, sizes_of
+from quant.backends.native.pack import FORMATS, Target, pack, sizes_of
 from quant.errors import BackendError
 from quant.layers import Layer
 from quant.options import default_cache_dir
@@ -82,6 +82,7 @@ class NativePagedAttention(PagedAttention):
 
 class NativeBackend(Backend):
     name = "native"
+    formats = FORMATS
 
     def __init__(self, cache_dir: Path, instruction_set: str | None = None) -> None:
         best = build.runnable(system.architecture(), system.cpu_features())[0]
@@ -92,10 +93,11 @@ class NativeBackend(Backend):
             _register_shapes(self.ops)
         self._target = Target(*self.ops.target())
         self.activation_limit = self._target.activation_limit
-        self.activation_steps = self._target.activation_steps
+        self.max_group_scale = self._target.max_group_scale
 
     def pack(self, layer: Layer) -> Tensor:
         """The whole layer as bytes, which can be stored and mapped."""
+        self.require_format(layer)
         return pack(layer, self._target)
 
     def from_packed(self, packed: Tensor) -> Linear:

@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant.layers import Int4Codes, Layer
-from quant.rotation import RUN, padded
+from quant.formats.int4 import Int4Weight
+from quant.formats.rotation import ROTATION_GROUP, padded
+from quant.formats.schemes import FLOAT, W4A8, W8, W8A8
+from quant.layers import Layer
 
 # In the order of the enums of csrc/kernels.h.
-_FORMATS = ("none", "w8", "w8a8", "w4a8", "stepped")
+FORMATS = (FLOAT, W8, W8A8, W4A8)
+_GROUP_SCALED = len(FORMATS)
 _NORMS = (None, "layer", "rms")
 _ACTIVATIONS = ("none", "gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
 _HEADER = struct.Struct("=6ifi32x")
@@ -25,7 +28,7 @@ class Target(NamedTuple):
     activation_limit: int
     activation_offset: int
     stripes: int
-    activation_steps: int
+    max_group_scale: int
 
 
 def sizes_of(packed: Tensor) -> tuple[int, int, int]:
@@ -35,7 +38,7 @@ def sizes_of(packed: Tensor) -> tuple[int, int, int]:
 
 
 def pack(layer: Layer, target: Target) -> Tensor:
-    layer = replace(layer, stepped=layer.stepped and target.activation_steps > 1)
+    layer = replace(layer, group_scaled=layer.group_scaled and target.max_group_scale > 1)
     columns = _columns(layer, target.panel_width)
     head, first = _head(layer), _panels(layer, columns[:1], target)
     packed = torch.empty(layer.experts, len(head) + len(columns) * first.numel(), dtype=torch.uint8)
@@ -50,7 +53,7 @@ def pack(layer: Layer, target: Target) -> Tensor:
 def _head(layer: Layer) -> Tensor:
     norm, depth = layer.norm, padded(layer.in_features)
     header = _HEADER.pack(
-        _FORMATS.index("stepped" if layer.stepped else layer.scheme),
+        _GROUP_SCALED if layer.group_scaled else FORMATS.index(layer.format),
         layer.in_features,
         layer.out_features,
         _ACTIVATIONS.index(layer.activation),
@@ -63,8 +66,8 @@ def _head(layer: Layer) -> Tensor:
     if norm:
         vectors[0, : layer.in_features] = norm.weight
         vectors[1, : layer.in_features] = 0 if norm.bias is None else norm.bias
-    if not isinstance(layer.weight, Tensor):
-        vectors[2] = layer.weight.channel_scale / RUN**0.5  # The kernel's transform is unscaled.
+    if layer.rotation:  # The kernel's transform is unscaled.
+        vectors[2] = layer.rotation.channel_scale / ROTATION_GROUP**0.5
     return torch.cat([torch.tensor(list(header), dtype=torch.uint8), _bytes(vectors).flatten()])
 
 
@@ -77,26 +80,25 @@ def _columns(layer: Layer, width: int) -> Tensor:
 
 
 def _panels(layer: Layer, columns: Tensor, target: Target) -> Tensor:
-    weight = layer.weight
+    weight = layer.weight[columns.flatten()]
     bias = torch.zeros(columns.shape) if layer.bias is None else layer.bias[columns].float()
     lanes = torch.zeros(columns.shape)
-    if isinstance(weight, Tensor):
+    if weight.row_scale is None:
         scale, sums = torch.ones(columns.shape), torch.zeros(columns.shape, dtype=torch.int32)
-        padding = padded(layer.in_features) - layer.in_features
-        body = F.pad(weight[columns].float(), (0, padding)).transpose(1, 2)
+        values = F.pad(weight.dequantize(), (0, padded(weight.depth) - weight.depth))
+        body = values.unflatten(0, columns.shape).transpose(1, 2)
     else:
-        scale = weight.scale[columns]
-        if isinstance(weight.codes, Int4Codes):
-            int4 = weight.codes[columns.flatten()]
-            nibbles = int4.unpaired()
-            codes = int4.widen(nibbles).unflatten(0, columns.shape)
-            body = _int4_body(int4, nibbles, columns.shape)
+        scale = weight.row_scale.view(columns.shape)
+        if isinstance(weight, Int4Weight):
+            nibbles = weight.unpaired()
+            codes = weight.widen(nibbles).unflatten(0, columns.shape)
+            body = _int4_body(weight, nibbles, columns.shape)
         else:
-            codes = weight.codes[columns]
-            stored = codes.view(torch.uint8) + _WEIGHT_OFFSET if layer.stepped else codes
+            codes = weight.unscaled().unflatten(0, columns.shape)
+            stored = codes.view(torch.uint8) + _WEIGHT_OFFSET if layer.group_scaled else codes
             body = stored.view(torch.int32).transpose(1, 2)
         sums = codes.sum(-1, dtype=torch.int32)
-        if layer.stepped:
+        if layer.group_scaled:
             lanes = _longest_lanes(codes.unflatten(-1, (-1, 4, 4)))
         elif target.stripes:
             lanes = _longest_lanes(codes.unflatten(-1, (1, target.stripes, -1)))
@@ -114,9 +116,9 @@ def _longest_lanes(codes: Tensor) -> Tensor:
     return (squares[..., 0::2] + squares[..., 1::2]).amax((-2, -1))
 
 
-def _int4_body(codes: Int4Codes, nibbles: Tensor, shape: torch.Size) -> Tensor:
-    # From here on an int32 is a lane: [panels, width, runs, lanes of the run].
-    low, high = nibbles.view(*shape, -1, RUN // 8, 2, 4).unbind(-2)
+def _int4_body(codes: Int4Weight, nibbles: Tensor, shape: torch.Size) -> Tensor:
+    # From here on an int32 is a lane: [panels, width, groups, lanes of the group].
+    low, high = nibbles.view(*shape, -1, ROTATION_GROUP // 8, 2, 4).unbind(-2)
     lanes = (low | high << 4).view(torch.int32)[..., 0]
     grids = torch.stack([codes.steps, codes.lows.view(torch.uint8)], -1).view(*shape, -1, 4)
     return torch.cat([grids.view(torch.int32), lanes], -1).permute(0, 2, 3, 1)

@@ -27,22 +27,25 @@ from quant.backends.triton import attention, experts, paged, product, prologue
 from quant.backends.triton.launch import INTERPRETED, gpu, recording_compiles, start_driver
 from quant.backends.triton.tuning import tuning
 from quant.errors import BackendError
-from quant.layers import Int4Codes, Layer
-from quant.rotation import padded
+from quant.formats.int4 import Int4Weight
+from quant.formats.rotation import padded
+from quant.formats.schemes import FLOAT, SCHEMES, W4A8, W8, W8A8
+from quant.layers import Layer
 
 
 @torch.library.custom_op("warmserve_triton::linear", mutates_args=())
 def _linear(
     x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor | None,
     values: Tensor, grids: Tensor | None, scale: Tensor | None, bias: Tensor | None,
-    activation: str, gated: bool, norm: str, eps: float, scheme: str, dtype: torch.dtype,
+    activation: str, gated: bool, norm: str, eps: float, rounds: bool, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     out = x.new_empty(*x.shape[:-1], len(values) // (1 + gated))
     if out.numel():
         rows = x.contiguous().view(-1, len(gain))
+        weight = product.Weight(values, grids, scale, bias, activation, gated)
         product.multiply(
-            *prologue.prepare(rows, gain, shift, norm, eps, scheme, dtype),
-            product.Weight(values, grids, scale, bias, activation, gated),
+            *prologue.prepare(rows, gain, shift, norm, eps, dtype, rounds=rounds, **weight.needs),
+            weight,
             None if residual is None else residual.expand_as(out).contiguous(),
             out,
         )
@@ -59,14 +62,15 @@ def _(x: Tensor, *rest: Any) -> Tensor:
 def _grouped_linear(
     x: Tensor, chosen: Tensor, gain: Tensor, shift: Tensor | None,
     values: Tensor, grids: Tensor | None, scale: Tensor | None, bias: Tensor | None,
-    activation: str, gated: bool, norm: str, eps: float, scheme: str, dtype: torch.dtype,
+    activation: str, gated: bool, norm: str, eps: float, rounds: bool, dtype: torch.dtype,
     count: int,
 ) -> Tensor:  # fmt: skip
     out = x.new_empty(*chosen.shape, len(values) // count // (1 + gated))
     rows = x.contiguous().view(-1, len(gain))
+    weight = product.Weight(values, grids, scale, bias, activation, gated)
     experts.multiply(
-        *prologue.prepare(rows, gain, shift, norm, eps, scheme, dtype),
-        product.Weight(values, grids, scale, bias, activation, gated),
+        *prologue.prepare(rows, gain, shift, norm, eps, dtype, rounds=rounds, **weight.needs),
+        weight,
         *(chosen, count, out.flatten(0, 1)),
     )
     return out
@@ -140,7 +144,7 @@ class TritonLinear(Linear):
     def __init__(self, layer: Layer, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(layer.in_features, layer.out_features, layer.experts)
         norm, weight, width = layer.norm, layer.weight, layer.in_features
-        self.scheme, self.activation, self.gated = layer.scheme, layer.activation, layer.gated
+        self.rounds, self.activation, self.gated = layer.int8_inputs, layer.activation, layer.gated
         self.norm, self.eps = (norm.kind, norm.eps) if norm else ("none", 0.0)
         self.dtype = dtype
 
@@ -154,16 +158,16 @@ class TritonLinear(Linear):
             return tensor.contiguous()
 
         grids = scale = None
-        if isinstance(weight, Tensor):
-            factors = torch.ones(width, device=device)
-            values = F.pad(by_column(weight).to(dtype), (0, padded(width) - width))
+        factors = torch.ones(width, device=device)
+        if layer.rotation:
+            factors = by_channel(layer.rotation.channel_scale[:width])
+        if weight.row_scale is None:
+            values = F.pad(by_column(weight.unscaled()).to(dtype), (0, padded(width) - width))
+        elif isinstance(weight, Int4Weight):
+            values, scale = by_column(weight.nibbles).view(torch.int32), by_column(weight.scale)
+            grids = by_column(weight.steps).short() | by_column(weight.lows).short() << 8
         else:
-            factors, scale = by_channel(weight.channel_scale[:width]), by_column(weight.scale)
-            if isinstance(codes := weight.codes, Int4Codes):
-                values = by_column(codes.nibbles).view(torch.int32)
-                grids = by_column(codes.steps).short() | by_column(codes.lows).short() << 8
-            else:
-                values = by_column(codes)
+            values, scale = by_column(weight.unscaled()), by_column(weight.row_scale)
         buffers = {
             "gain": factors * by_channel(norm.weight) if norm else factors,
             "shift": factors * by_channel(norm.bias) if norm and norm.bias is not None else None,
@@ -176,19 +180,24 @@ class TritonLinear(Linear):
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "scheme" in state:  # As the first release pickled it.
+            state["rounds"] = SCHEMES[state.pop("scheme")].int8_inputs
+        super().__setstate__(state)
+
     def forward(
         self, x: Tensor, residual: Tensor | None = None, chosen: Tensor | None = None
     ) -> Tensor:
         layer = (
             self.gain, self.shift, self.values, self.grids, self.scale, self.bias,
-            self.activation, self.gated, self.norm, self.eps, self.scheme, self.dtype,
+            self.activation, self.gated, self.norm, self.eps, self.rounds, self.dtype,
         )  # fmt: skip
         if chosen is None:
             return _linear(x, residual, *layer)
         return _grouped_linear(x, chosen, *layer, self.experts)
 
     def lookup(self, ids: Tensor) -> Tensor:
-        if self.scheme == "none":
+        if self.scale is None:
             return self.values[ids, : self.in_features]
         return _look_up(ids, self.values, self.scale, self.channel_scale, self.dtype)
 
@@ -204,6 +213,7 @@ class TritonPagedAttention(PagedAttention):
 
 class TritonBackend(Backend):
     name = "triton"
+    formats = (FLOAT, W8, W8A8, W4A8)
 
     def __init__(self, cache_dir: Path, dtype: torch.dtype | None = None) -> None:
         """`dtype` is bfloat16 or float16. Triton's interpreter has only the latter."""
@@ -216,6 +226,7 @@ class TritonBackend(Backend):
             start_driver()
 
     def linear(self, layer: Layer) -> Linear:
+        self.require_format(layer)
         if layer.in_features > prologue.MOST_CHANNELS:
             raise BackendError(
                 f"A layer has {layer.in_features:,} inputs, and the triton back end takes "

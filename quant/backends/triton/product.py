@@ -27,6 +27,11 @@ class Weight(NamedTuple):
     activation: str
     gated: bool
 
+    @property
+    def needs(self) -> dict[str, bool]:
+        """What it asks of `prologue.prepare`."""
+        return {"rotates": self.scale is not None, "planes": self.grids is not None}
+
 
 @triton.jit
 def _widen(words, grids):

@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quant import rotation
 from quant.backends.triton.launch import Launch, await_inputs, block_for
 from quant.backends.triton.tuning import Tile, run_tuned
+from quant.formats import rotation
 from quant.layers import INT8_LIMIT
 
 MOST_CHANNELS = 1 << 16  # A row is held in registers.
 
-_RUN = tl.constexpr(rotation.RUN)
+_RUN = tl.constexpr(rotation.ROTATION_GROUP)
 _LIMIT = tl.constexpr(INT8_LIMIT)
 # Adding this leaves a float's nearest integer in its lowest bits, faster than a conversion would.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
@@ -109,18 +109,17 @@ def _hadamard(device: torch.device, dtype: torch.dtype, planes: bool = False) ->
 
 
 def prepare(
-    x: Tensor, gain: Tensor, shift: Tensor | None, norm: str, eps: float, scheme: str,
-    dtype: torch.dtype,
+    x: Tensor, gain: Tensor, shift: Tensor | None, norm: str, eps: float, dtype: torch.dtype,
+    *, rotates: bool, rounds: bool, planes: bool,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    """rotate(norm(x) * gain + shift): [rows, width] -> [rows, depth], as `scheme` multiplies it.
+    """rotate(norm(x) * gain + shift): [rows, width] -> [rows, depth], ready for a matmul.
 
-    That is int8 with a scale for each row, or else `dtype`. For int4 weights a row comes in two
-    planes, its even channels and then its odd ones, to meet the low and the high nibbles.
+    If it `rounds`, that is int8 with a scale for each row, or else `dtype`. For int4 weights a row
+    comes in two `planes`, its even channels and then its odd ones, to meet the two nibbles.
     """
-    rounds, planes = scheme in ("w8a8", "w4a8"), scheme == "w4a8"
     out = x.new_empty(len(x), rotation.padded(x.shape[1]), dtype=torch.int8 if rounds else dtype)
     scale = x.new_empty(len(x), dtype=torch.float32) if rounds else None
-    matrix = None if scheme == "none" else _hadamard(x.device, dtype, planes)
+    matrix = _hadamard(x.device, dtype, planes) if rotates else None
     _run_prepare(x, gain, shift, matrix, out, scale, norm, eps, planes)
     return out, scale
 
@@ -136,7 +135,7 @@ def _run_prepare(
     scale: Tensor | None, norm: str, eps: float, planes: bool,
 ) -> None:  # fmt: skip
     rows, width = x.shape
-    runs = block_for(triton.cdiv(width, rotation.RUN))
+    runs = block_for(triton.cdiv(width, rotation.ROTATION_GROUP))
 
     def launch(tile: Tile) -> Launch:
         return Launch(
@@ -168,7 +167,7 @@ def look_up(
     """The rows `ids` of an int8 table, scaled and rotated back."""
     width, depth, runs = len(channel_scale), codes.shape[1], 16
     out = codes.new_empty(len(ids), width, dtype=dtype)
-    grid = (len(ids), triton.cdiv(depth, runs * rotation.RUN))
+    grid = (len(ids), triton.cdiv(depth, runs * rotation.ROTATION_GROUP))
     matrix = _hadamard(codes.device, dtype)
     Launch(_look_up, grid, ids, codes, scale, channel_scale, matrix, out, width, depth, runs)()
     return out

@@ -20,8 +20,8 @@ from quant.backends.native.pack import Target
 from quant.backends.native.program import DTYPES
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend
 from quant.compile.torch_private import vector_options
+from quant.formats.schemes import quantize_layer
 from quant.layers import Layer, Norm
-from quant.schemes import quantize_layer
 from tests.quant.test_backends import SCHEMES, assert_experts_match_the_reference, attend_in_chunks
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"

@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 from quant.backends.base import AttentionMetadata, AttentionShape
 from quant.backends.triton import attention, launch, paged, product, prologue
 from quant.backends.triton.backend import TritonLinear
+from quant.formats.schemes import quantize_layer
 from quant.layers import Layer, Norm
-from quant.schemes import quantize_layer
 
 DTYPE = torch.bfloat16
 

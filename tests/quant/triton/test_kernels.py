@@ -10,9 +10,9 @@ from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape
 from quant.backends.check import check
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend
 from quant.errors import BackendError
+from quant.formats.schemes import quantize_layer
 from quant.layers import Layer, Norm
 from quant.models.rope import Rope
-from quant.schemes import quantize_layer
 from tests.quant.test_backends import assert_experts_match_the_reference
 
 pytest.importorskip("triton")
@@ -79,7 +79,7 @@ def test_linear_of_ragged_sizes(backend, scheme, rows, inputs, outputs, options)
 def test_every_tile_sums_exactly(backend, scheme, rows, columns, monkeypatch):
     layer = make_layer(scheme, 320, columns, bias=False)
     linear, x = backend.linear(layer), torch.randint(-127, 128, (rows, 320), dtype=torch.int8)
-    expected = x.float() @ layer.weight.int8().float().T
+    expected = x.float() @ layer.weight.unscaled().float().T
     if scheme == "w4a8":
         x = torch.cat([x[:, 0::2], x[:, 1::2]], 1)
     weight = product.Weight(linear.values, linear.grids, None, None, "none", False)

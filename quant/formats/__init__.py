@@ -1,0 +1,1 @@
+"""How a layer's weights are held: each format rounds, dequantizes, sizes and stores itself."""
