@@ -2,6 +2,7 @@ import json
 import tomllib
 
 import pytest
+import yaml
 
 from serve.cluster.control.connection import CONTROLLER_NAME
 from serve.cluster.embedded.node import local_environment
@@ -178,3 +179,11 @@ def test_ray_is_tuned_as_an_embedded_one_is():
 def test_a_frontend_looks_for_the_controller_by_its_name():
     script = (CHART / "files/start_frontend.py").read_text()
     assert f'get_actor("{CONTROLLER_NAME}", namespace="{NAMESPACE}")' in script
+
+
+@pytest.mark.parametrize("mode", ["standalone", "cluster"])
+def test_the_values_of_each_release_still_render(mode):
+    files = list(ROOT.glob("tests/released/*/values.yaml"))
+    assert files
+    for file in files:
+        assert render(yaml.safe_load(file.read_text()) | {"mode": mode}).pods
