@@ -36,7 +36,7 @@ class BackendReport:
     instruction_set: str = ""
     exact: bool | None = None  # None if it cannot run here.
     problem: str = ""
-    # Of w8a8 over torch's float32 on the CPU, by the rows of the product.
+    # Of w8a8 over torch's float32 on the CPU, by the rows of the matmul.
     speedup: dict[int, float] = field(default_factory=dict)
 
 
@@ -103,7 +103,7 @@ def examine_layers(source: Source, runtime: Runtime) -> LayersReport:
 
 
 def passes_over_output(backend: Backend, linear: Linear) -> int:
-    """1 if the product, its scales and its bias are one operator."""
+    """1 if the matmul, its scales and its bias are one operator."""
     rows = 3
     x = torch.ones(rows, linear.in_features, dtype=backend.dtype, device=backend.device)
     with _Results() as results:

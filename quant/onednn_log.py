@@ -138,7 +138,7 @@ class Creation:
     def layer(self) -> tuple[str, ...]:
         """What stays the same when one layer runs at another batch size."""
         weight_type = re.search(r"wei\w*:(\w+)", self.tensors)
-        # A product reads "16x64:64x32", and a convolution "mb16_ic3oc8_...".
+        # A matmul reads "16x64:64x32", and a convolution "mb16_ic3oc8_...".
         sizes = re.sub(r"^[\dx]+|mb\d+", "", self.shape)
         return self.primitive, weight_type[1] if weight_type else "", sizes
 

@@ -120,7 +120,7 @@ def export_int8(folder: Path, example: Array, out: Path) -> dict[str, Path]:
             file,
             op_types_to_quantize=["MatMul", "Attention"],
             per_channel=True,
-            # Without VNNI its products saturate at full range.
+            # Without VNNI its matmuls saturate at full range.
             reduce_range=system.architecture() == "x86_64"
             and not any("vnni" in f for f in system.cpu_features()),
             weight_type=QuantType.QInt8,

@@ -1,4 +1,4 @@
-"""oneDNN's int8 product, between a prologue and an epilogue that Inductor fuses.
+"""oneDNN's int8 matmul, between a prologue and an epilogue that Inductor fuses.
 
 Only `w8a8` has a oneDNN kernel. The other schemes, experts and attention run as in `reference`.
 """
@@ -59,14 +59,14 @@ _keys = itertools.count()
 @opaque(lambda codes, key, rows, _: codes.new_empty(len(codes), rows, dtype=torch.float32))
 def _onednn_matmul(codes: Tensor, key: Tensor, rows: int, zero_point: int) -> Tensor:
     packed = _packed[int(key)]
-    product: Tensor = torch.ops.onednn.qlinear_pointwise(
+    sums: Tensor = torch.ops.onednn.qlinear_pointwise(
         *(codes, 1.0, zero_point),
         *(packed.weight, packed.scales, packed.zero_points),
         None,  # The bias comes after the scale of each token, which oneDNN does not take.
         *(1.0, 0, torch.float32),
         *("none", [], ""),
     )
-    return product
+    return sums
 
 
 class OnednnLinear(ReferenceLinear):

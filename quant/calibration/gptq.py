@@ -32,7 +32,7 @@ class InputStatistics:
         self.layer, self.weight = layer, layer.dequantize()
         rows, channels = self.weight.shape
         self.hessian = torch.zeros(channels, channels)  # x.T @ x
-        # x.T @ (exact - x), kept before or after the product with W.T: whichever is smaller.
+        # x.T @ (exact - x), kept before or after the matmul with W.T: whichever is smaller.
         self._after = rows < channels
         self._drift = torch.zeros(channels, min(rows, channels))
 

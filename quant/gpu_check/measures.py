@@ -14,7 +14,7 @@ from torch import Tensor
 from quant.backends.base import Backend
 from quant.backends.check import check
 from quant.backends.reference import ReferenceBackend
-from quant.backends.triton import product
+from quant.backends.triton import matmul
 from quant.backends.triton.backend import TritonBackend
 from quant.compile.timing import replay_seconds
 from quant.gpu_check import models
@@ -75,8 +75,8 @@ def products(cache_dir: Path) -> Iterator[Line]:
         x, codes = (torch.randn(n, depth, device="cuda").mul(30).char() for n in (rows, columns))
         x_scale, scale, bias = (torch.rand(n, device="cuda") for n in (rows, columns, columns))
         out = x.new_empty(rows, columns, dtype=torch.bfloat16)
-        weight = product.Weight(codes, None, scale, bias, "none", False)
-        fused = partial(product.multiply, x, x_scale, weight, None, out)
+        weight = matmul.Weight(codes, None, scale, bias, "none", False)
+        fused = partial(matmul.multiply, x, x_scale, weight, None, out)
         pair = partial(_unfused, x, codes, x_scale, scale, bias)
         with backend.building_kernels(tune=True):
             fused()

@@ -1,4 +1,4 @@
-"""Writes a layer as the run of bytes that csrc/layout.h draws."""
+"""Writes a layer as the bytes that csrc/layout.h draws."""
 
 import struct
 from dataclasses import replace

@@ -23,7 +23,7 @@ from quant.backends.base import (
     Linear,
     PagedAttention,
 )
-from quant.backends.triton import attention, experts, paged, product, prologue
+from quant.backends.triton import attention, experts, matmul, paged, prologue
 from quant.backends.triton.launch import INTERPRETED, gpu, recording_compiles, start_driver
 from quant.backends.triton.tuning import tuning
 from quant.errors import BackendError
@@ -42,8 +42,8 @@ def _linear(
     out = x.new_empty(*x.shape[:-1], len(values) // (1 + gated))
     if out.numel():
         rows = x.contiguous().view(-1, len(gain))
-        weight = product.Weight(values, grids, scale, bias, activation, gated)
-        product.multiply(
+        weight = matmul.Weight(values, grids, scale, bias, activation, gated)
+        matmul.multiply(
             *prologue.prepare(rows, gain, shift, norm, eps, dtype, rounds=rounds, **weight.needs),
             weight,
             None if residual is None else residual.expand_as(out).contiguous(),
@@ -67,7 +67,7 @@ def _grouped_linear(
 ) -> Tensor:  # fmt: skip
     out = x.new_empty(*chosen.shape, len(values) // count // (1 + gated))
     rows = x.contiguous().view(-1, len(gain))
-    weight = product.Weight(values, grids, scale, bias, activation, gated)
+    weight = matmul.Weight(values, grids, scale, bias, activation, gated)
     experts.multiply(
         *prologue.prepare(rows, gain, shift, norm, eps, dtype, rounds=rounds, **weight.needs),
         weight,

@@ -1,4 +1,4 @@
-"""What follows a product, while its sums are still in registers."""
+"""What follows a matmul, while its sums are still in registers."""
 
 import triton
 import triton.language as tl
@@ -23,7 +23,7 @@ def _activate(x, ACTIVATION: tl.constexpr):
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION != "none":
         if ACTIVATION == "gelu":
-            # Within 3e-5 of the form with erf, which would cost as much as the product itself.
+            # Within 3e-5 of the form with erf, which would cost as much as the matmul itself.
             square = tl.minimum(x * x, 50.0)
             slope = 0.7975079 + square * (0.03700565 - 0.0003515168 * square)
         elif ACTIVATION == "gelu_tanh":

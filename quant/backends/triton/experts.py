@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from quant.backends.triton.epilogue import column_terms, finish
 from quant.backends.triton.launch import Launch, await_inputs, block_for
-from quant.backends.triton.product import Weight, product_tiles, tile_sums
+from quant.backends.triton.matmul import Weight, matmul_tiles, tile_sums
 from quant.backends.triton.tuning import Tile, run_tuned
 
 
@@ -20,7 +20,7 @@ from quant.backends.triton.tuning import Tile, run_tuned
 def _grouped_rows(
     x, weight, grids, x_scale, scale, bias, starts, out,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    EXPERTS: tl.constexpr, LANES: tl.constexpr, TURN: tl.constexpr, OVERLAP: tl.constexpr,
+    EXPERTS: tl.constexpr, LANES: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Expert e has the rows from starts[e] to starts[e + 1], and COLUMNS columns."""
     HEIGHT: tl.constexpr = x.block_shape[0]
@@ -39,7 +39,7 @@ def _grouped_rows(
     if row == end:
         return
     first = tl.sum(tl.where(mine, each, 0)) * COLUMNS
-    sums = tile_sums(x, weight, grids, row, first + column, EXPERTS * COLUMNS, DEPTH, TURN)
+    sums = tile_sums(x, weight, grids, row, first + column, EXPERTS * COLUMNS, DEPTH, BLOCK_K)
     scales, biases = column_terms(scale, bias, first + column, WIDTH, EXPERTS * COLUMNS)
     finish(sums, row, column, x_scale, scales, biases, None, out, end, COLUMNS, ACTIVATION, GATED)
 
@@ -58,19 +58,19 @@ def multiply(
     layer = (columns, depth, weight.activation, weight.gated, experts)
 
     def launch(tile: Tile) -> Launch:
-        turn = min(tile.depth // x.itemsize, max(64, triton.next_power_of_2(depth)))
-        x_turn, weight_turn = (turn // 2, turn // 8) if int4 else (turn, turn)
+        block_k = min(tile.depth // x.itemsize, max(64, triton.next_power_of_2(depth)))
+        x_block_k, weight_block_k = (block_k // 2, block_k // 8) if int4 else (block_k, block_k)
         tiles = min(pairs, pairs // tile.rows + experts)
         return Launch(
             _grouped_rows, (tiles, triton.cdiv(columns, tile.columns)),
-            TensorDescriptor.from_tensor(x, [tile.rows, x_turn]),
-            TensorDescriptor.from_tensor(weight.values, [tile.columns, weight_turn]),
+            TensorDescriptor.from_tensor(x, [tile.rows, x_block_k]),
+            TensorDescriptor.from_tensor(weight.values, [tile.columns, weight_block_k]),
             weight.grids, x_scale, weight.scale, weight.bias, starts, grouped,
-            *layer, block_for(experts), turn, num_warps=tile.warps, num_stages=tile.stages,
+            *layer, block_for(experts), block_k, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     # The tiles that suit a dense layer with an expert's share of the rows, on tensor cores.
     share = min(max(pairs // experts, 16), 256)
     problem = ("experts", pairs, *layer, x.dtype, weight.values.dtype, out.dtype)
-    run_tuned(problem, product_tiles(share, x.dtype == torch.int8, int4), launch, cold=True)
+    run_tuned(problem, matmul_tiles(share, x.dtype == torch.int8, int4), launch, cold=True)
     out.index_copy_(0, order, grouped)

@@ -1,4 +1,4 @@
-"""What comes before a product, in one pass over each row: norm, rotation and rounding."""
+"""What comes before a matmul, in one pass over each row: norm, rotation and rounding."""
 
 from functools import cache
 
@@ -14,42 +14,42 @@ from quant.layers import INT8_LIMIT
 
 MOST_CHANNELS = 1 << 16  # A row is held in registers.
 
-_RUN = tl.constexpr(rotation.ROTATION_GROUP)
+_GROUP = tl.constexpr(rotation.ROTATION_GROUP)
 _LIMIT = tl.constexpr(INT8_LIMIT)
 # Adding this leaves a float's nearest integer in its lowest bits, faster than a conversion would.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def _over_rows(lines, ROWS: tl.constexpr, RUNS: tl.constexpr, LARGEST: tl.constexpr = False):
-    """[ROWS * RUNS, 64] -> [ROWS * RUNS, 1]: for each line, the sum or maximum of its whole row."""
+def _over_rows(lines, ROWS: tl.constexpr, GROUPS: tl.constexpr, LARGEST: tl.constexpr = False):
+    """[ROWS * GROUPS, 64] -> [ROWS * GROUPS, 1]: the sum or maximum of each line's row."""
     if LARGEST:
-        rows = tl.max(tl.max(lines, 1).reshape(ROWS, RUNS), 1)
+        rows = tl.max(tl.max(lines, 1).reshape(ROWS, GROUPS), 1)
     else:
-        rows = tl.sum(tl.sum(lines, 1).reshape(ROWS, RUNS), 1)
-    return rows[:, None].broadcast_to(ROWS, RUNS).reshape(ROWS * RUNS)[:, None]
+        rows = tl.sum(tl.sum(lines, 1).reshape(ROWS, GROUPS), 1)
+    return rows[:, None].broadcast_to(ROWS, GROUPS).reshape(ROWS * GROUPS)[:, None]
 
 
 @triton.jit
 def _load_matrix(matrix):
-    side = tl.arange(0, _RUN)
-    return tl.load(matrix + side[:, None] * _RUN + side[None, :])
+    side = tl.arange(0, _GROUP)
+    return tl.load(matrix + side[:, None] * _GROUP + side[None, :])
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _prepare(
     x, gain, shift, matrix, out, out_scale, rows, eps,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, NORM: tl.constexpr, PLANES: tl.constexpr,
-    ROWS: tl.constexpr, RUNS: tl.constexpr, TURNS: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, TURNS: tl.constexpr, STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    # Each run of a row is one line of the tile, so that the rotation is a tensor-core product.
-    line, lane = tl.arange(0, ROWS * RUNS)[:, None], tl.arange(0, _RUN)[None, :]
-    row, run = line // RUNS, line % RUNS
-    channel = run * _RUN + lane
+    # Each group of a row is one line of the tile, so that the rotation is a tensor-core matmul.
+    line, lane = tl.arange(0, ROWS * GROUPS)[:, None], tl.arange(0, _GROUP)[None, :]
+    row, group = line // GROUPS, line % GROUPS
+    channel = group * _GROUP + lane
     place = channel
     if PLANES:
-        place = lane // (_RUN // 2) * (DEPTH // 2) + run * (_RUN // 2) + lane % (_RUN // 2)
+        place = lane // (_GROUP // 2) * (DEPTH // 2) + group * (_GROUP // 2) + lane % (_GROUP // 2)
     gains = tl.load(gain + channel, channel < WIDTH, 0.0)
     if shift is not None:
         shifts = tl.load(shift + channel, channel < WIDTH, 0.0)
@@ -64,9 +64,11 @@ def _prepare(
         source = x + top * WIDTH + (row * WIDTH + channel)
         values = tl.load(source, present & (channel < WIDTH), 0.0).to(tl.float32)
         if NORM == "layer":
-            values = tl.where(channel < WIDTH, values - _over_rows(values, ROWS, RUNS) / WIDTH, 0.0)
+            values = tl.where(
+                channel < WIDTH, values - _over_rows(values, ROWS, GROUPS) / WIDTH, 0.0
+            )
         if NORM != "none":
-            values *= tl.rsqrt(_over_rows(values * values, ROWS, RUNS) / WIDTH + eps)
+            values *= tl.rsqrt(_over_rows(values * values, ROWS, GROUPS) / WIDTH + eps)
         values *= gains
         if shift is not None:
             values += shifts
@@ -75,9 +77,9 @@ def _prepare(
         if out_scale is not None:
             # Compared as integers, NaN is the largest, and so reaches the result by the scale.
             sizes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-            largest = _over_rows(sizes, ROWS, RUNS, True).to(tl.float32, bitcast=True)
+            largest = _over_rows(sizes, ROWS, GROUPS, True).to(tl.float32, bitcast=True)
             scale = tl.where(largest < 1e-30, 1e-30, largest) / _LIMIT
-            tl.store(out_scale + first + row, scale, present & (run == 0))
+            tl.store(out_scale + first + row, scale, present & (group == 0))
             values = (values * (1 / scale) + _ROUNDER).to(tl.int32, bitcast=True)
         values = values.to(out.dtype.element_ty)
         tl.store(out + top * DEPTH + (row * DEPTH + place), values, present & (channel < DEPTH))
@@ -86,12 +88,14 @@ def _prepare(
 @triton.jit
 def _look_up(
     ids, codes, scale, channel_scale, matrix, out,
-    WIDTH: tl.constexpr, DEPTH: tl.constexpr, RUNS: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, GROUPS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(ids + token).to(tl.int64)
-    channel = (tl.program_id(1) * RUNS + tl.arange(0, RUNS))[:, None] * _RUN + tl.arange(0, _RUN)
+    channel = (tl.program_id(1) * GROUPS + tl.arange(0, GROUPS))[:, None] * _GROUP + tl.arange(
+        0, _GROUP
+    )
     mixer = _load_matrix(matrix)
     values = tl.dot(
         tl.load(codes + row * DEPTH + channel, channel < DEPTH, 0).to(mixer.dtype), mixer
@@ -135,28 +139,28 @@ def _run_prepare(
     scale: Tensor | None, norm: str, eps: float, planes: bool,
 ) -> None:  # fmt: skip
     rows, width = x.shape
-    runs = block_for(triton.cdiv(width, rotation.ROTATION_GROUP))
+    groups = block_for(triton.cdiv(width, rotation.ROTATION_GROUP))
 
     def launch(tile: Tile) -> Launch:
         return Launch(
             _prepare, (triton.cdiv(rows, tile.rows * tile.depth),),
             x, gain, shift, matrix, out, scale, rows, eps,
-            width, out.shape[1], norm, planes, tile.rows, runs, tile.depth, tile.stages,
+            width, out.shape[1], norm, planes, tile.rows, groups, tile.depth, tile.stages,
             num_warps=tile.warps,
         )  # fmt: skip
 
     problem = ("prepare", x.shape, x.dtype, out.dtype, norm, matrix is None, planes)
-    run_tuned(problem, prepare_tiles(rows, runs), launch)
+    run_tuned(problem, prepare_tiles(rows, groups), launch)
 
 
-def prepare_tiles(rows: int, runs: int) -> list[Tile]:
+def prepare_tiles(rows: int, groups: int) -> list[Tile]:
     """The candidates. Their depth is the number of turns."""
-    warps = min(16, max(4, runs // 16))
+    warps = min(16, max(4, groups // 16))
     tiles = [Tile(1, warps=warps)]
     if rows >= 64:
-        tiles.append(Tile(1, warps=min(16, max(1, runs // 32))))
-    if rows >= 1024 and runs <= 256:
-        height = max(1, 64 // runs)  # Hopper's tensor cores take 64 lines at a time.
+        tiles.append(Tile(1, warps=min(16, max(1, groups // 32))))
+    if rows >= 1024 and groups <= 256:
+        height = max(1, 64 // groups)  # Hopper's tensor cores take 64 lines at a time.
         tiles += [Tile(height, 0, turns, warps, min(turns, 3)) for turns in (1, 4, 12)]
     return list(dict.fromkeys(tiles))
 
@@ -165,9 +169,9 @@ def look_up(
     ids: Tensor, codes: Tensor, scale: Tensor, channel_scale: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """The rows `ids` of an int8 table, scaled and rotated back."""
-    width, depth, runs = len(channel_scale), codes.shape[1], 16
+    width, depth, groups = len(channel_scale), codes.shape[1], 16
     out = codes.new_empty(len(ids), width, dtype=dtype)
-    grid = (len(ids), triton.cdiv(depth, runs * rotation.ROTATION_GROUP))
+    grid = (len(ids), triton.cdiv(depth, groups * rotation.ROTATION_GROUP))
     matrix = _hadamard(codes.device, dtype)
-    Launch(_look_up, grid, ids, codes, scale, channel_scale, matrix, out, width, depth, runs)()
+    Launch(_look_up, grid, ids, codes, scale, channel_scale, matrix, out, width, depth, groups)()
     return out

@@ -41,7 +41,7 @@ int main(int argc, char** argv) {
   if (name == "target") {
     const Target built = target();
     std::printf("%s %d %d %d %d %d\n", built.name, built.panel_width, built.activation_limit,
-                built.activation_offset, built.stripes, built.activation_steps);
+                built.activation_offset, built.stripes, built.max_group_scale);
     return 0;
   }
   Call call = {.output = read_tensor(argv[2]), .threads = 2};

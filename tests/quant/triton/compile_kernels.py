@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quant.backends.base import AttentionMetadata, AttentionShape
-from quant.backends.triton import attention, launch, paged, product, prologue
+from quant.backends.triton import attention, launch, matmul, paged, prologue
 from quant.backends.triton.backend import TritonLinear
 from quant.formats.schemes import quantize_layer
 from quant.layers import Layer, Norm
@@ -33,7 +33,7 @@ def pretend(capability, on_kernel):
             get_current_stream=lambda device: 0,
         )
     )
-    launch.gpu = product.gpu = paged.gpu = lambda: launch.Gpu("pretended", capability, 108)
+    launch.gpu = matmul.gpu = paged.gpu = lambda: launch.Gpu("pretended", capability, 108)
     launch.Launch.__call__ = lambda self: on_kernel(self.compile())
 
 

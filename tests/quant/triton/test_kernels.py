@@ -18,7 +18,7 @@ from tests.quant.test_backends import assert_experts_match_the_reference
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
 
-from quant.backends.triton import product, prologue  # noqa: E402
+from quant.backends.triton import matmul, prologue  # noqa: E402
 from quant.backends.triton.backend import TritonBackend  # noqa: E402
 
 SCHEMES = ["none", "w8", "w8a8", "w4a8"]
@@ -82,13 +82,13 @@ def test_every_tile_sums_exactly(backend, scheme, rows, columns, monkeypatch):
     expected = x.float() @ layer.weight.unscaled().float().T
     if scheme == "w4a8":
         x = torch.cat([x[:, 0::2], x[:, 1::2]], 1)
-    weight = product.Weight(linear.values, linear.grids, None, None, "none", False)
-    tiles = product.product_tiles(rows, True, scheme == "w4a8")
+    weight = matmul.Weight(linear.values, linear.grids, None, None, "none", False)
+    tiles = matmul.matmul_tiles(rows, True, scheme == "w4a8")
     for tile in tiles:
-        monkeypatch.setattr(product, "product_tiles", lambda *_, tile=tile: [tile])
+        monkeypatch.setattr(matmul, "matmul_tiles", lambda *_, tile=tile: [tile])
         out = torch.full((rows, columns), torch.nan, device=backend.device)
         try:
-            product.multiply(x.to(backend.device), None, weight, None, out)
+            matmul.multiply(x.to(backend.device), None, weight, None, out)
         except triton.OutOfResources:  # Tuning passes over it. Only the first must fit.
             assert tile != tiles[0]
         else:

@@ -88,7 +88,7 @@ def test_doctor_sees_a_wrong_back_end(monkeypatch):
     monkeypatch.setattr(NativeLinear, "forward", lambda *given: forward(*given).clamp(max=100))
     monkeypatch.setattr("quant.doctor._WIDTH", 64)
     line = next(line for line in warmserve("doctor").splitlines() if "native" in line)
-    assert "WRONG" in line and "product is off by" in line
+    assert "WRONG" in line and "matmul is off by" in line
 
 
 def open_traps(model, cache_dir, **settings):

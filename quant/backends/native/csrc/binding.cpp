@@ -107,7 +107,7 @@ std::vector<std::string> operator_names() {
 std::vector<int64_t> target_numbers() {
   const Target built = target();
   return {built.panel_width, built.activation_limit, built.activation_offset, built.stripes,
-          built.activation_steps};
+          built.max_group_scale};
 }
 
 torch::Library register_operators() {

@@ -8,14 +8,14 @@
 
 namespace warmserve {
 
-constexpr int kRotation = 64;   // Input channels that one Hadamard matrix mixes.
-constexpr int kBlockSize = 16;  // Tokens in a block of the KV cache.
+constexpr int kRotationGroup = 64;  // Input channels that one Hadamard matrix mixes.
+constexpr int kBlockSize = 16;      // Tokens in a block of the KV cache.
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // The orders of these enums are those of pack.py.
-enum class Format : int32_t { kFloat, kW8, kW8A8, kW4A8, kStepped };
+enum class Format : int32_t { kFloat, kW8, kW8A8, kW4A8, kGroupScaled };
 enum class Norm : int32_t { kNone, kLayer, kRms };
 enum class Activation : int32_t { kNone, kGelu, kGeluTanh, kQuickGelu, kRelu, kSilu };
 
@@ -37,8 +37,8 @@ struct Target {
   int panel_width;
   int activation_limit;
   int activation_offset;
-  int stripes;           // Of short_sums.h, or 0.
-  int activation_steps;  // Of stepped_sums.h, or 1.
+  int stripes;          // Of short_sums.h, or 0.
+  int max_group_scale;  // Of group_scaled_sums.h, or 1.
 };
 Target target();
 

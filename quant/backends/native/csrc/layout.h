@@ -1,4 +1,4 @@
-// A packed layer is one run of bytes, read front to back. pack.py writes it.
+// A packed layer is one buffer, read front to back. pack.py writes it.
 //
 //   | Layer | norm weight [depth] | norm bias [depth] | factors [depth] | panel | panel | ...
 //
@@ -13,11 +13,11 @@
 //   float   [depth][width]
 //   int8    [depth / 4][width][4]       a lane holds four channels of one column, for dot4
 //   int4    [depth / 64] of
-//             [width][step, low, step, low]   of this run's two groups of 32 channels
+//             [width][step, low, step, low]   of this chunk's two groups of 32 channels
 //             [8][width][4]                   low nibbles: four channels; high: the next four
 //
-// An int4 weight stands for the int8 weight low + step * nibble. A stepped layer is w8a8 for
-// stepped_sums.h, and each of its bytes is a weight plus kWeightOffset.
+// An int4 weight stands for the int8 weight low + step * nibble. A group-scaled layer is w8a8
+// for group_scaled_sums.h, and each of its bytes is a weight plus kWeightOffset.
 //
 // Users keep these bytes in the state_dict of a quantized module, so no format may change.
 #pragma once
@@ -31,7 +31,7 @@ constexpr int kPanelWidth = kTileVectors * kLanes;
 constexpr int kQuadBytes = 4 * kPanelWidth;  // Four int8 channels of a panel.
 constexpr int kWeightOffset = 128;
 constexpr int kInt4Group = 32;
-constexpr int kInt4RunBytes = 9 * kQuadBytes;
+constexpr int kInt4ChunkBytes = 9 * kQuadBytes;
 
 struct Panel {
   Floats scale[kTileVectors];
@@ -45,10 +45,10 @@ struct Panel {
 class Layout {
  public:
   explicit Layout(const Layer& layer)
-      : depth(round_up(layer.in_features, kRotation)),
+      : depth(round_up(layer.in_features, kRotationGroup)),
         panel_outputs(layer.gated ? kPanelWidth / 2 : kPanelWidth),
         panels(ceil_div(layer.out_features, panel_outputs)),
-        panel_bytes(sizeof(Panel) + depth / kRotation * run_bytes(layer.format)),
+        panel_bytes(sizeof(Panel) + depth / kRotationGroup * chunk_bytes(layer.format)),
         norm_weight(reinterpret_cast<const float*>(&layer + 1)),
         norm_bias(norm_weight + depth),
         factors(norm_bias + depth) {}
@@ -69,9 +69,9 @@ class Layout {
   const float* const factors;
 
  private:
-  static int64_t run_bytes(Format format) {
-    if (format == Format::kW4A8) return kInt4RunBytes;
-    return kRotation * kPanelWidth * (format == Format::kFloat ? sizeof(float) : 1);
+  static int64_t chunk_bytes(Format format) {
+    if (format == Format::kW4A8) return kInt4ChunkBytes;
+    return kRotationGroup * kPanelWidth * (format == Format::kFloat ? sizeof(float) : 1);
   }
 };
 

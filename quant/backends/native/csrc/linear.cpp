@@ -6,13 +6,13 @@
 #include <utility>
 
 #include "activations.h"
+#include "group_scaled_sums.h"
 #include "kernels.h"
 #include "layout.h"
 #include "pool.h"
 #include "prologue.h"
 #include "scratch.h"
 #include "short_sums.h"
-#include "stepped_sums.h"
 #include "tiles.h"
 
 namespace warmserve {
@@ -36,8 +36,8 @@ class Matmul {
         tiles_(ceil_div(rows, kTileRows)) {
     thread_local Scratch prepared, scales, interleaved;
     const size_t values = size_t(rows) * layout_.depth;
-    if (layer.format == Format::kStepped) {
-      runs_ = prepared.reserve<SteppedRun>(tiles_ * layout_.depth / kRotation);
+    if (layer.format == Format::kGroupScaled) {
+      groups_ = prepared.reserve<ScaledGroup>(tiles_ * layout_.depth / kRotationGroup);
     } else if (layer.format == Format::kW8A8 || layer.format == Format::kW4A8) {
       codes_ = prepared.reserve<uint8_t>(values);
     } else {
@@ -67,7 +67,9 @@ class Matmul {
   // The tiles share the rows evenly.
   int first_row(int tile) const { return rows_ * tile / tiles_; }
 
-  SteppedRun* runs_of(int tile) const { return runs_ + tile * (layout_.depth / kRotation); }
+  ScaledGroup* groups_of(int tile) const {
+    return groups_ + tile * (layout_.depth / kRotationGroup);
+  }
 
   void prepare(int row, int tile) const {
     thread_local Scratch scratch;
@@ -88,8 +90,8 @@ class Matmul {
     const float peak =
         layer_.format == Format::kFloat ? 0 : rotate(x, layout_.factors, depth, work);
     const int first = first_row(tile), count = first_row(tile + 1) - first;
-    if (runs_) {
-      scales_[row] = SteppedRun::put(work, depth, peak, row - first, runs_of(tile));
+    if (groups_) {
+      scales_[row] = ScaledGroup::put(work, depth, peak, row - first, groups_of(tile));
       return;
     }
     scales_[row] = codes_ ? quantize(work, depth, peak, codes_ + int64_t(row) * depth) : 1;
@@ -136,7 +138,7 @@ class Matmul {
                                  [&](auto n) { shorts->tile<n>(interleaved_ + at, ahead, sums); });
       } else {
         with_constant<kTileRows>(count, [&](auto n) {
-          if (runs_) return SteppedRun::tile<n>(runs_of(tile), depth, panel, ahead, sums);
+          if (groups_) return ScaledGroup::tile<n>(groups_of(tile), depth, panel, ahead, sums);
           if (codes_) return int8_tile<n>(codes_ + at, depth, panel, int8, ahead, sums);
           if (layer_.format == Format::kW8) {
             return float_tile<n, true>(floats_ + at, depth, panel, ahead, sums);
@@ -198,7 +200,7 @@ class Matmul {
   float* const y_;
   const int rows_, tiles_;
   // The prepared rows are in one of these three.
-  SteppedRun* runs_ = nullptr;
+  ScaledGroup* groups_ = nullptr;
   uint8_t* codes_ = nullptr;
   float* floats_ = nullptr;
   float* scales_;
@@ -221,7 +223,7 @@ Span note_and_predict(const Layer& layer) {
 
 Target target() {
   return {kInstructionSet,   kPanelWidth, kActivationLimit,
-          kActivationOffset, kStripes,    kActivationSteps};
+          kActivationOffset, kStripes,    kMaxGroupScale};
 }
 
 int64_t packed_bytes(const Layer& layer) { return Layout(layer).bytes(); }
@@ -250,7 +252,7 @@ void weight_row(const Layer& layer, int64_t id, float* y) {
   thread_local Scratch scratch;
   float* row = scratch.reserve<float>(layout.depth);
   const uint8_t* codes = panel.weights() + 4 * column;
-  const int offset = layer.format == Format::kStepped ? kWeightOffset : 0;
+  const int offset = layer.format == Format::kGroupScaled ? kWeightOffset : 0;
   const float scale = panel.scale[column / kLanes][column % kLanes];
   for (int k = 0; k < layout.depth; ++k) {
     row[k] = scale * int8_t(codes[k / 4 * kQuadBytes + k % 4] - offset);

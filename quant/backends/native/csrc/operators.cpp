@@ -13,7 +13,7 @@ const Layer& layer_in(const Operand& packed) {
   const auto* layer = reinterpret_cast<const Layer*>(packed.dense<uint8_t>());
   require(uintptr_t(layer) % alignof(Layer) == 0 && size_t(packed.numel()) >= sizeof(Layer) &&
               packed.numel() == (1 + layer->other_experts) * packed_bytes(*layer) &&
-              (layer->format != Format::kStepped || target().activation_steps > 1),
+              (layer->format != Format::kGroupScaled || target().max_group_scale > 1),
           "this layer was not packed for ", target().name);
   return *layer;
 }

@@ -1,4 +1,4 @@
-// What happens to a row on its way into a product: norm, rotation and quantization.
+// What happens to a row on its way into a matmul: norm, rotation and quantization.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace warmserve {
 
-constexpr int kRunVectors = kRotation / kLanes;
+constexpr int kGroupVectors = kRotationGroup / kLanes;
 constexpr float kLeastPeak = 1e-30f;  // So that a row of zeros has a scale.
 
 template <int kStride = 1>
@@ -23,16 +23,16 @@ template <int kStride = 1>
   }
 }
 
-// The fast Walsh-Hadamard transform of one run, unscaled.
-[[gnu::always_inline]] inline void mix(Floats (&run)[kRunVectors]) {
-  UNROLL for (Floats& v : run) v = mix_lanes(v);
-  UNROLL for (int stage = 0; stage < std::countr_zero(unsigned{kRunVectors}); ++stage) {
+// The fast Walsh-Hadamard transform of one group, unscaled.
+[[gnu::always_inline]] inline void mix(Floats (&group)[kGroupVectors]) {
+  UNROLL for (Floats& v : group) v = mix_lanes(v);
+  UNROLL for (int stage = 0; stage < std::countr_zero(unsigned{kGroupVectors}); ++stage) {
     const int stride = 1 << stage;
-    UNROLL for (int i = 0; i < kRunVectors; ++i) {
+    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
       if (i & stride) continue;
-      const Floats a = run[i], b = run[i + stride];
-      run[i] = a + b;
-      run[i + stride] = a - b;
+      const Floats a = group[i], b = group[i + stride];
+      group[i] = a + b;
+      group[i + stride] = a - b;
     }
   }
 }
@@ -40,15 +40,15 @@ template <int kStride = 1>
 // Rotates `depth` floats, and returns the largest magnitude, or NaN if one is not finite.
 inline float rotate(const float* x, const float* factors, int depth, float* y) {
   Ints peak = {};  // Magnitudes order as their bits do, with NaN above them all.
-  for (int at = 0; at < depth; at += kRotation) {
-    Floats run[kRunVectors];
-    UNROLL for (int i = 0; i < kRunVectors; ++i) {
-      run[i] = load(x + at + i * kLanes) * load(factors + at + i * kLanes);
+  for (int at = 0; at < depth; at += kRotationGroup) {
+    Floats group[kGroupVectors];
+    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+      group[i] = load(x + at + i * kLanes) * load(factors + at + i * kLanes);
     }
-    mix(run);
-    UNROLL for (int i = 0; i < kRunVectors; ++i) {
-      store(y + at + i * kLanes, run[i]);
-      const Ints magnitude = Ints(abs(run[i]));
+    mix(group);
+    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+      store(y + at + i * kLanes, group[i]);
+      const Ints magnitude = Ints(abs(group[i]));
       peak = peak > magnitude ? peak : magnitude;
     }
   }
@@ -56,12 +56,12 @@ inline float rotate(const float* x, const float* factors, int depth, float* y) {
 }
 
 inline void rotate_back(float* x, const float* factors, int depth) {
-  for (int at = 0; at < depth; at += kRotation) {
-    Floats run[kRunVectors];
-    std::memcpy(run, x + at, sizeof run);
-    mix(run);
-    for (int i = 0; i < kRunVectors; ++i) {
-      store(x + at + i * kLanes, run[i] * load(factors + at + i * kLanes));
+  for (int at = 0; at < depth; at += kRotationGroup) {
+    Floats group[kGroupVectors];
+    std::memcpy(group, x + at, sizeof group);
+    mix(group);
+    for (int i = 0; i < kGroupVectors; ++i) {
+      store(x + at + i * kLanes, group[i] * load(factors + at + i * kLanes));
     }
   }
 }

@@ -7,7 +7,7 @@
 // a tile that fails takes int8_tile. Both are exact, so no result depends on the choice.
 //
 // A lane takes two channels from each of kStripes stripes of the row. An outlier fills only its own
-// run of 64 channels, so it lengthens no lane by much, and about 96% of real tiles pass.
+// group of 64 channels, so it lengthens no lane by much, and about 96% of real tiles pass.
 //
 // int4 has a tile of its own here, since its sums are always short.
 #pragma once
@@ -135,8 +135,8 @@ template <int kRows>
   Ints totals[kRows][kTileVectors] = {};
   for (int group = 0; group < depth / kInt4Group; ++group, x += kInt4Group) {
     UNROLL for (int i = 0; i < kInt4Group / Lookahead::kChannels; ++i) ahead.advance();
-    const uint8_t* run = panel.weights() + group / 2 * kInt4RunBytes;
-    const uint8_t* nibbles = run + (1 + group % 2 * 4) * kQuadBytes;
+    const uint8_t* chunk = panel.weights() + group / 2 * kInt4ChunkBytes;
+    const uint8_t* nibbles = chunk + (1 + group % 2 * 4) * kQuadBytes;
     Shorts sums[kRows][kTileVectors] = {};
     UNROLL for (int quad = 0; quad < kInt4Group / 4; ++quad) {
       UNROLL for (int v = 0; v < kTileVectors; ++v) {
@@ -148,7 +148,7 @@ template <int kRows>
       }
     }
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      const Ints grid = load_as<Ints>(run + v * sizeof(Ints)) >> group % 2 * 16;
+      const Ints grid = load_as<Ints>(chunk + v * sizeof(Ints)) >> group % 2 * 16;
       const Ints step = grid & 0xff, low = grid << 16 >> 24;
       UNROLL for (int r = 0; r < kRows; ++r) {
         totals[r][v] += widen(sums[r][v], Shorts(step | step << 16)) +

@@ -70,15 +70,15 @@ template <typename Use>
   using Shorts = uint16_t __attribute__((vector_size(sizeof(Ints))));
   using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
   for (int group = 0; group < depth / kInt4Group; ++group) {
-    const uint8_t* run = weights + group / 2 * kInt4RunBytes;
+    const uint8_t* chunk = weights + group / 2 * kInt4ChunkBytes;
     Shorts step[kTileVectors];
     Bytes low[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      const Words both = load_as<Words>(run + v * sizeof(Ints)) >> group % 2 * 16;
+      const Words both = load_as<Words>(chunk + v * sizeof(Ints)) >> group % 2 * 16;
       step[v] = Shorts((both & 0xff) * 0x00010001);
       low[v] = Bytes((both >> 8 & 0xff) * 0x01010101);
     }
-    const uint8_t* nibbles = run + (1 + group % 2 * 4) * kQuadBytes;
+    const uint8_t* nibbles = chunk + (1 + group % 2 * 4) * kQuadBytes;
     UNROLL for (int quad = 0; quad < kInt4Group / 4; ++quad) {
       if (quad % (Lookahead::kChannels / 4) == 0) ahead.advance();
       Ints w[kTileVectors];

@@ -41,7 +41,7 @@ inline Ints dot4(Ints sum, Ints activations, Ints weights) {
   return sum;
 }
 
-// The two halves of dot4, for short_sums.h and stepped_sums.h.
+// The two halves of dot4, for short_sums.h and group_scaled_sums.h.
 #define WARMSERVE_SHORT_SUMS
 using Shorts = uint16_t __attribute__((vector_size(32)));
 

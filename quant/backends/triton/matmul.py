@@ -1,6 +1,6 @@
-"""Products of prepared rows and a weight. No sum reaches memory before its epilogue.
+"""Matmuls of prepared rows and a weight. No sum reaches memory before its epilogue.
 
-A weight is [columns, depth], where a gated layer's gates and values take turns. An int4 weight is
+A weight is [columns, depth], where a gated layer's gates and values alternate. An int4 weight is
 held as int32 words of eight nibbles, and a grid, step | low << 8, for each group of four words.
 """
 
@@ -70,35 +70,35 @@ def _dot4(a, b, sums):
 @triton.jit
 def tile_sums(
     x, weight, grids, first_row, first_column,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TURN: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     HEIGHT: tl.constexpr = x.block_shape[0]
     WIDTH: tl.constexpr = weight.block_shape[0]
     SUM: tl.constexpr = tl.int32 if x.dtype == tl.int8 else tl.float32
     if weight.dtype == x.dtype and HEIGHT >= 64:
         sums = tl.zeros((HEIGHT, WIDTH), SUM)
-        for at in range(0, DEPTH, TURN):
+        for at in range(0, DEPTH, BLOCK_K):
             values = weight.load([first_column, at])
             sums = tl.dot(x.load([first_row, at]), values.T, sums, out_dtype=SUM)
     else:
         # Only a tensor core's left operand can come from registers, and only its right be narrow.
-        turned = tl.zeros((WIDTH, HEIGHT), SUM)
-        for at in range(0, DEPTH, TURN):
+        transposed = tl.zeros((WIDTH, HEIGHT), SUM)
+        for at in range(0, DEPTH, BLOCK_K):
             if grids is None:
                 values = weight.load([first_column, at]).to(x.dtype)
-                turned = tl.dot(values, x.load([first_row, at]).T, turned, out_dtype=SUM)
+                transposed = tl.dot(values, x.load([first_row, at]).T, transposed, out_dtype=SUM)
             else:
                 column = first_column + tl.arange(0, WIDTH)[:, None]
-                group = at // 32 + tl.arange(0, TURN // 32)[None, :]
+                group = at // 32 + tl.arange(0, BLOCK_K // 32)[None, :]
                 inside = (column < COLUMNS) & (group < DEPTH // 32)
                 even, odd = _widen(
-                    weight.load([first_column, at // 8]).reshape(WIDTH, TURN // 32, 4),
+                    weight.load([first_column, at // 8]).reshape(WIDTH, BLOCK_K // 32, 4),
                     tl.load(grids + column * (DEPTH // 32) + group, inside, 0),
                 )
                 x_even, x_odd = x.load([first_row, at // 2]), x.load([first_row, (DEPTH + at) // 2])
-                turned = tl.dot(_bytes(even), x_even.T, turned, out_dtype=SUM)
-                turned = tl.dot(_bytes(odd), x_odd.T, turned, out_dtype=SUM)
-        sums = turned.T
+                transposed = tl.dot(_bytes(even), x_even.T, transposed, out_dtype=SUM)
+                transposed = tl.dot(_bytes(odd), x_odd.T, transposed, out_dtype=SUM)
+        sums = transposed.T
     return sums
 
 
@@ -106,7 +106,7 @@ def tile_sums(
 def _one_tile(
     tile, x, weight, grids, x_scale, scale, bias, residual, out, rows,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    TURN: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     HEIGHT: tl.constexpr = x.block_shape[0]
     WIDTH: tl.constexpr = weight.block_shape[0]
@@ -114,7 +114,7 @@ def _one_tile(
     top = tile // in_band * _BAND
     height = tl.minimum(tl.cdiv(rows, HEIGHT) - top, _BAND)
     row, column = (top + tile % in_band % height) * HEIGHT, tile % in_band // height * WIDTH
-    sums = tile_sums(x, weight, grids, row, column, COLUMNS, DEPTH, TURN)
+    sums = tile_sums(x, weight, grids, row, column, COLUMNS, DEPTH, BLOCK_K)
     scales, biases = column_terms(scale, bias, column, WIDTH, COLUMNS)
     finish(
         sums, row, column, x_scale, scales, biases, residual, out, rows, COLUMNS, ACTIVATION, GATED
@@ -125,7 +125,7 @@ def _one_tile(
 def _many_rows(
     x, weight, grids, x_scale, scale, bias, residual, out, rows,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    TURN: tl.constexpr, PERSISTENT: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, PERSISTENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     if PERSISTENT:
@@ -134,12 +134,12 @@ def _many_rows(
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             _one_tile(
                 tile, x, weight, grids, x_scale, scale, bias, residual, out, rows,
-                COLUMNS, DEPTH, ACTIVATION, GATED, TURN,
+                COLUMNS, DEPTH, ACTIVATION, GATED, BLOCK_K,
             )  # fmt: skip
     else:
         _one_tile(
             tl.program_id(0), x, weight, grids, x_scale, scale, bias, residual, out, rows,
-            COLUMNS, DEPTH, ACTIVATION, GATED, TURN,
+            COLUMNS, DEPTH, ACTIVATION, GATED, BLOCK_K,
         )  # fmt: skip
 
 
@@ -155,12 +155,12 @@ def _vectors(lines, at, COUNT: tl.constexpr, END: tl.constexpr, POLICY: tl.const
 def _few_rows(
     x, weight, grids, x_scale, scale, bias, residual, out, rows,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    WIDTH: tl.constexpr, TURN: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One row and a few whole columns. Memory sets the pace, so it needs no tensor cores."""
     CHANNELS: tl.constexpr = 16 if grids is None else 32  # In a vector of 16 bytes.
     VECTORS: tl.constexpr = DEPTH // CHANNELS
-    STRIDE: tl.constexpr = TURN // CHANNELS
+    STRIDE: tl.constexpr = BLOCK_K // CHANNELS
     row, first_column = tl.program_id(0) % rows, tl.program_id(0) // rows * WIDTH
     column = tl.minimum(first_column + tl.arange(0, WIDTH), COLUMNS - 1).to(tl.int64)
     vector = tl.arange(0, STRIDE)
@@ -205,28 +205,28 @@ def multiply(
 
     def launch(tile: Tile) -> Launch:
         programs = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
-        turn = min(tile.depth // x.itemsize, max(64, triton.next_power_of_2(depth)))
+        block_k = min(tile.depth // x.itemsize, max(64, triton.next_power_of_2(depth)))
         if tile.rows == 1:
             words = (x.view(torch.int32), weight.values.view(torch.int32))
             return Launch(
-                _few_rows, (programs,), *words, *rest, *layer, tile.columns, turn,
+                _few_rows, (programs,), *words, *rest, *layer, tile.columns, block_k,
                 num_warps=tile.warps,
             )  # fmt: skip
         if tile.persistent:
             programs = min(programs, gpu().multiprocessors)
-        x_turn, weight_turn = (turn // 2, turn // 8) if int4 else (turn, turn)
+        x_block_k, weight_block_k = (block_k // 2, block_k // 8) if int4 else (block_k, block_k)
         return Launch(
             _many_rows, (programs,),
-            TensorDescriptor.from_tensor(x, [tile.rows, x_turn]),
-            TensorDescriptor.from_tensor(weight.values, [tile.columns, weight_turn]),
-            *rest, *layer, turn, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
+            TensorDescriptor.from_tensor(x, [tile.rows, x_block_k]),
+            TensorDescriptor.from_tensor(weight.values, [tile.columns, weight_block_k]),
+            *rest, *layer, block_k, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
-    problem = ("product", rows, *layer, x.dtype, weight.values.dtype, out.dtype, residual is None)
-    run_tuned(problem, product_tiles(rows, x.dtype == torch.int8, int4), launch, cold=rows < depth)
+    problem = ("matmul", rows, *layer, x.dtype, weight.values.dtype, out.dtype, residual is None)
+    run_tuned(problem, matmul_tiles(rows, x.dtype == torch.int8, int4), launch, cold=rows < depth)
 
 
-def product_tiles(rows: int, integer: bool, int4: bool) -> list[Tile]:
+def matmul_tiles(rows: int, integer: bool, int4: bool) -> list[Tile]:
     """The candidates. Their depth is in bytes of a prepared row."""
     if rows <= 2 and integer:
         shapes = [(8, 4096, 4), (4, 4096, 4), (4, 4096, 2), (8, 2048, 4), (16, 2048, 4)]

@@ -1,12 +1,12 @@
 // Finer activations for AVX2 without VNNI, where they have only seven bits.
 //
-// Each run of 64 channels counts in a step of its own, from 1 to kActivationSteps times the row's
-// scale, so a run with an outlier does not coarsen the others. That is as good as eight bits.
+// Each group of 64 channels has a scale of its own, from 1 to kMaxGroupScale times the row's
+// scale, so a group with an outlier does not coarsen the others. That is as good as eight bits.
 //
 // As in short_sums.h, products are summed in 16 bits where a bound proves that exact. But a lane
-// takes its step as it is widened, so it must stay within a run. It then adds up only 8 products,
-// which costs a tenth of the speed. Here the weights are the unsigned operand, so what their offset
-// adds depends on the row alone.
+// takes that scale as it is widened, so it must stay within a group. It then adds up only 8
+// products, which costs a tenth of the speed. Here the weights are the unsigned operand, so what
+// their offset adds depends on the row alone.
 #pragma once
 
 #include <algorithm>
@@ -20,33 +20,33 @@ namespace warmserve {
 
 #if defined(WARMSERVE_SHORT_SUMS)
 
-constexpr int kActivationSteps = 4;
+constexpr int kMaxGroupScale = 4;
 
-// One run of each row of a tile.
-class alignas(64) SteppedRun {
+// One group of each row of a tile.
+class alignas(64) ScaledGroup {
  public:
-  // Quantizes a row into `runs`, and returns its scale. A tile's rows are put in order.
-  static float put(const float* x, int depth, float peak, int row, SteppedRun* runs) {
-    const float scale = std::max(peak, kLeastPeak) / (kActivationLimit * kActivationSteps);
-    for (int at = 0; at < depth; at += kRotation) runs++->put(x + at, 1 / scale, row);
+  // Quantizes a row into `groups`, and returns its scale. A tile's rows are put in order.
+  static float put(const float* x, int depth, float peak, int row, ScaledGroup* groups) {
+    const float scale = std::max(peak, kLeastPeak) / (kActivationLimit * kMaxGroupScale);
+    for (int at = 0; at < depth; at += kRotationGroup) groups++->put(x + at, 1 / scale, row);
     return scale;
   }
 
   template <int kRows>
-  [[gnu::noinline]] static void tile(const SteppedRun* run, int depth, const Panel& panel,
+  [[gnu::noinline]] static void tile(const ScaledGroup* group, int depth, const Panel& panel,
                                      Lookahead ahead, Sums* out) {
     const float longest = max_of(max(panel.longest_lane[0], panel.longest_lane[1]));
     const int allowed = 0x1p30 / (longest + 1.0);
     const uint8_t* weights = panel.weights();
     Ints totals[kRows][kTileVectors];
     UNROLL for (auto& row : totals) { UNROLL for (Ints& total : row) keep(total, Ints{}); }
-    for (const SteppedRun* end = run + depth / kRotation; run < end; ++run) {
-      if (run->longest_lane_ < allowed) [[likely]] {
-        run->add<kLaneQuads>(weights, ahead, totals);
+    for (const ScaledGroup* end = group + depth / kRotationGroup; group < end; ++group) {
+      if (group->longest_lane_ < allowed) [[likely]] {
+        group->add<kLaneQuads>(weights, ahead, totals);
       } else {
-        run->add<1>(weights, ahead, totals);
+        group->add<1>(weights, ahead, totals);
       }
-      weights += kRotation * kPanelWidth;
+      weights += kRotationGroup * kPanelWidth;
     }
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < kTileVectors; ++v) out[r][v] = to_floats(totals[r][v]);
@@ -74,14 +74,14 @@ class alignas(64) SteppedRun {
 
   void put(const float* x, float inverse, int row) {
     Floats peaks = {};
-    UNROLL for (int i = 0; i < kRunVectors; ++i) peaks = max(peaks, abs(load(x + i * kLanes)));
+    UNROLL for (int i = 0; i < kGroupVectors; ++i) peaks = max(peaks, abs(load(x + i * kLanes)));
     const float peak = max_of(peaks) * inverse;
-    int step = 1;
-    UNROLL for (int i = 1; i < kActivationSteps; ++i) step += peak > i * kActivationLimit;
-    steps_[row] = step * 0x10001;
+    int own_scale = 1;
+    UNROLL for (int i = 1; i < kMaxGroupScale; ++i) own_scale += peak > i * kActivationLimit;
+    scales_[row] = own_scale * 0x10001;
     if (row == 0) longest_lane_ = 0;
     UNROLL for (int half = 0; half < 2; ++half) {
-      const Ints codes = round_to_bytes(x + half * sizeof(Ints), inverse / step);
+      const Ints codes = round_to_bytes(x + half * sizeof(Ints), inverse / own_scale);
       std::memcpy(codes_[row] + half * sizeof(Ints), &codes, sizeof codes);
       const Ints starts = Ints(sum_of_four(start_of(codes)));
       starts_[row][2 * half] = starts[0];
@@ -96,7 +96,7 @@ class alignas(64) SteppedRun {
   template <int kQuads, int kRows>
   [[gnu::always_inline]] void add(const uint8_t* weights, Lookahead& ahead,
                                   Ints (&totals)[kRows][kTileVectors]) const {
-    for (int part = 0; part < kRotation / 4 / kQuads; ++part) {
+    for (int part = 0; part < kRotationGroup / 4 / kQuads; ++part) {
       if (part * kQuads % kLaneQuads == 0) ahead.advance();
       Shorts sums[kRows][kTileVectors];
       UNROLL for (int r = 0; r < kRows; ++r) {
@@ -111,27 +111,27 @@ class alignas(64) SteppedRun {
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          keep(totals[r][v], totals[r][v] + widen(sums[r][v], spread(steps_[r])));
+          keep(totals[r][v], totals[r][v] + widen(sums[r][v], spread(scales_[r])));
         }
       }
     }
   }
 
-  int8_t codes_[kTileRows][kRotation];
-  Pair starts_[kTileRows][kRotation / 4 / kLaneQuads];
-  Pair steps_[kTileRows];
+  int8_t codes_[kTileRows][kRotationGroup];
+  Pair starts_[kTileRows][kRotationGroup / 4 / kLaneQuads];
+  Pair scales_[kTileRows];
   uint16_t longest_lane_;  // Squared.
 };
 
 #else
 
-// Elsewhere activations have eight bits, and no layer is stepped.
-constexpr int kActivationSteps = 1;
+// Elsewhere activations have eight bits, and no layer is group-scaled.
+constexpr int kMaxGroupScale = 1;
 
-struct SteppedRun {
-  static float put(const float*, int, float, int, SteppedRun*) { return 0; }
+struct ScaledGroup {
+  static float put(const float*, int, float, int, ScaledGroup*) { return 0; }
   template <int kRows>
-  static void tile(const SteppedRun*, int, const Panel&, Lookahead, Sums*) {}
+  static void tile(const ScaledGroup*, int, const Panel&, Lookahead, Sums*) {}
 };
 
 #endif
