@@ -23,6 +23,7 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "phi3": ("text", "phi3"),
     "granite": ("text", "granite"),
     "olmo2": ("text", "olmo2"),
+    "smollm3": ("text", "smollm3"),
     "gpt2": ("text", "gpt2"),
 }
 
