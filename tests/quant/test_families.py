@@ -45,6 +45,7 @@ FAMILIES = {
         "residual_multiplier": 0.4,
         "logits_scaling": 1.5,
     },
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
     "olmo2": {"attention_bias": True},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9},
     "qwen3_moe": {
@@ -166,6 +167,7 @@ OLDER_CONFIGS = {
         "final_logit_softcapping": 2.0,
     },
     "gemma2": dict.fromkeys(["layer_types", "attn_logit_softcapping", "tie_word_embeddings"], ...),
+    "smollm3": dict.fromkeys(["no_rope_layers", "layer_types", "rope_parameters"], ...),
     "mixtral": dict.fromkeys(["rope_parameters", "rms_norm_eps", "num_experts_per_tok"], ...),
     "qwen3_moe": {
         "num_local_experts": ...,
