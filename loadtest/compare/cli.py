@@ -107,7 +107,7 @@ def growth(json: Json = None) -> None:
 
 @app.command()
 def size(
-    shape: Literal["1B", "7B"],
+    shape: Literal["1B", "7B", "MoE"],
     scheme: Literal["w8a8", "w4a8"] = "w8a8",
     rounds: Rounds = 3,
     json: Json = None,

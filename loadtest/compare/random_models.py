@@ -3,20 +3,44 @@
 import json
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import save_file
 
-# (width, feed-forward width, layers, heads, key heads, vocabulary, tied)
+
+class Shape(NamedTuple):
+    width: int
+    hidden: int  # Of the feed-forward layer, or of each expert.
+    layers: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    tied: bool
+    experts: int = 0
+    active: int = 0  # Experts for each token.
+
+    def share_read(self) -> float:
+        """Of the weights, by a step of one token. A table that is only looked up is not read."""
+        attention = 2 * self.width * (self.heads + self.kv_heads) // self.heads
+
+        def rows(experts: int, tables: int) -> int:
+            block = attention + 3 * self.hidden * max(experts, 1)
+            return self.layers * block + tables * self.vocabulary
+
+        return rows(self.active, 1) / rows(self.experts, 1 if self.tied else 2)
+
+
 SHAPES = {
-    "1B": (2048, 8192, 16, 32, 8, 128_256, True),  # As Llama 3.2 1B.
-    "7B": (4096, 14336, 32, 32, 8, 32_000, False),  # As Mistral 7B.
+    "1B": Shape(2048, 8192, 16, 32, 8, 128_256, True),  # As Llama 3.2 1B.
+    "7B": Shape(4096, 14336, 32, 32, 8, 32_000, False),  # As Mistral 7B.
+    "MoE": Shape(2048, 768, 8, 32, 4, 32_000, False, 64, 8),  # Experts of Qwen3-30B-A3B's size.
 }
 
 
 def write_decoder(folder: Path, shape: str, tokenizer_from: Path) -> Path:
     """A bfloat16 shard for each layer."""
-    width, hidden, layers, heads, kv_heads, vocabulary, tied = SHAPES[shape]
+    width, hidden, layers, heads, kv_heads, vocabulary, tied, experts, active = SHAPES[shape]
     keys = kv_heads * width // heads
 
     def random(*size: int) -> torch.Tensor:
@@ -32,12 +56,15 @@ def write_decoder(folder: Path, shape: str, tokenizer_from: Path) -> Path:
         "self_attn.k_proj": random(keys, width),
         "self_attn.v_proj": random(keys, width),
         "self_attn.o_proj": random(width, width),
-        "mlp.gate_proj": random(hidden, width),
-        "mlp.up_proj": random(hidden, width),
-        "mlp.down_proj": random(width, hidden),
         "input_layernorm": random(width),
         "post_attention_layernorm": random(width),
     }
+    for mlp in [f"mlp.experts.{index}" for index in range(experts)] or ["mlp"]:
+        gate, up, down = ("w1", "w3", "w2") if experts else ("gate_proj", "up_proj", "down_proj")
+        block |= {f"{mlp}.{name}": random(hidden, width) for name in (gate, up)}
+        block[f"{mlp}.{down}"] = random(width, hidden)
+    if experts:
+        block["mlp.gate"] = random(experts, width)
     ends = {"model.embed_tokens": random(vocabulary, width), "model.norm": random(width)}
     if not tied:
         ends["lm_head"] = random(vocabulary, width)
@@ -66,6 +93,8 @@ def write_decoder(folder: Path, shape: str, tokenizer_from: Path) -> Path:
         "tie_word_embeddings": tied,
         "max_position_embeddings": 4096,
     }
+    if experts:
+        config |= {"model_type": "mixtral", "num_experts": experts, "num_experts_per_tok": active}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     shutil.copy(tokenizer_from / "tokenizer.json", folder)

@@ -34,9 +34,7 @@ def measure(board: Scoreboard, shape: str, scheme: str, text: str) -> None:
 
 
 def _decode(board: Scoreboard, work: str, engine: Probe, shape: str) -> None:
-    width, *_, vocabulary, tied = random_models.SHAPES[shape]
-    # A step reads every weight but those of a table that is only looked up.
-    read = engine.megabytes()["weights"] - (0 if tied else vocabulary * width / 1e6)
+    read = engine.megabytes()["weights"] * random_models.SHAPES[shape].share_read()
     rates = {
         "a plain sum": read_bandwidth,
         "decoding one stream": lambda: read / engine.step_ms(1, 16),
