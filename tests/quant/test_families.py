@@ -1,5 +1,7 @@
 """Each family of decoders, with what sets it apart, against transformers."""
 
+from functools import cache
+
 import pytest
 import torch
 import transformers
@@ -37,7 +39,7 @@ FAMILIES = {
     "phi3": {
         "rope_parameters": LONGROPE,
         "original_max_position_embeddings": 32,
-        "sliding_window": 20,
+        "sliding_window": 9,
     },
     "granite": {
         "embedding_multiplier": 6.0,
@@ -65,6 +67,7 @@ def model(request, tmp_path_factory):
     return tiny.decoder(folder, request.param, pad_token_id=None, **FAMILIES[request.param])
 
 
+@cache
 @torch.inference_mode()
 def expected(folder, tokens=TOKENS, kind=transformers.AutoModelForCausalLM):
     return kind.from_pretrained(folder, attn_implementation="eager")(tokens[None]).logits[0]
@@ -108,10 +111,20 @@ MOST_KL = {"none": 1e-3, "w8": 0.02, "w8a8": 0.03, "w4a8": 0.4}
 
 
 @pytest.mark.parametrize("scheme", MOST_KL)
-@pytest.mark.parametrize("backend", ["native", "triton", "reference"])
+@pytest.mark.parametrize("backend", ["native", "reference"])
 def test_every_scheme_stays_within_its_bound(model, backend, scheme):
-    actual = logits(runner_for(model, scheme, backend), [44])
+    actual = logits(runner_for(model, scheme, backend))
     assert kl_divergence(expected(model), actual).mean() < MOST_KL[scheme]
+
+
+def test_triton_stays_within_the_bounds(model):
+    """Its interpreter is slow, so without a GPU each family takes one scheme, on a few tokens."""
+    own = {"gemma3_text": "w8a8", "mixtral": "w8a8", "granite": "w4a8", "smollm3": "w8"}
+    one = own.get(Source.open(model).config["model_type"], "none")
+    schemes, count = (MOST_KL, 44) if torch.cuda.is_available() else ([one], 12)
+    for scheme in schemes:
+        actual = logits(runner_for(model, scheme, "triton"), [count])
+        assert kl_divergence(expected(model)[:count], actual).mean() < MOST_KL[scheme]
 
 
 def test_its_program_is_bit_identical_in_any_batch_and_chunking(model):
