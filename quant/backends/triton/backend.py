@@ -68,11 +68,8 @@ def _grouped_linear(
     out = x.new_empty(*chosen.shape, len(values) // count // (1 + gated))
     rows = x.contiguous().view(-1, len(gain))
     weight = matmul.Weight(values, grids, scale, bias, activation, gated)
-    experts.multiply(
-        *prologue.prepare(rows, gain, shift, norm, eps, dtype, rounds=rounds, **weight.needs),
-        weight,
-        *(chosen, count, out.flatten(0, 1)),
-    )
+    prepared = prologue.prepare(rows, gain, shift, norm, eps, dtype, rounds=rounds, **weight.needs)
+    experts.multiply(*prepared, weight, chosen, count, out.flatten(0, 1))
     return out
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from quant.backends.triton.launch import Launch, await_inputs, block_for
 from quant.backends.triton.tuning import Tile, run_tuned
 from quant.formats import rotation
-from quant.layers import INT8_LIMIT
+from quant.formats.int8 import INT8_LIMIT
 
 MOST_CHANNELS = 1 << 16  # A row is held in registers.
 
