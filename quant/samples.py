@@ -29,7 +29,7 @@ def read_text(path: Path, most_bytes: int) -> str:
             data = file.read(most_bytes)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Name a text file.") from None
-    text = decode_text(data, path, cut=True)
+    text = decode_text(data, path).removesuffix("\ufffd")  # It may end inside a character.
     if _NOT_TEXT.search(text):
         raise InputError(
             f"{path} is a PDF, ZIP or RTF file, or holds NUL characters. "

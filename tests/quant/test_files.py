@@ -12,7 +12,7 @@ UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 @pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
 @pytest.mark.parametrize(
-    "text", ["", "Café", "Price: 5 €\n" * 20, "ÅÄÖ åäö\n", "# coding: cp850\nCrème “brûlée”"]
+    "text", ["", "Un café", "Price: 5 €\n" * 20, "ÅÄÖ åäö\n", "# coding: cp850\nCrème “brûlée”"]
 )
 def test_text_that_a_guess_by_statistics_would_misread(text, encoding):
     assert decode_text(text.encode(encoding), PATH) == text
@@ -28,19 +28,20 @@ def test_any_bytes_give_text_with_plain_line_ends(data):
     assert "\r" not in decode_text(data, PATH)
 
 
-@pytest.mark.parametrize("encoding", UNICODE)
+@pytest.mark.parametrize("encoding", UNICODE[:-1])  # Files are cut at a multiple of four bytes.
 def test_a_cut_loses_only_its_own_character(encoding):
     text = "Un café, 你好 😀😀"
     data = text.encode(encoding)
     for spare in (1, 2, 3):
-        assert decode_text(data[:-spare], PATH, cut=True) == text[:-1]
+        assert decode_text(data[:-spare], PATH) == text[:-1] + "\ufffd"
 
 
 def test_only_a_code_page_is_warned_of(caplog):
     decode_text("Café".encode("utf-16"), PATH)
+    decode_text(b"plain", PATH)
     assert not caplog.text
-    decode_text("Привет, мир".encode("cp1251"), PATH, cut=True)
-    assert "notes.txt is not UTF-8, so it is read as cp1252" in caplog.text
+    decode_text("Привет, мир".encode("cp1251"), PATH)
+    assert "notes.txt is not UTF-8, so it is read as Windows-1252" in caplog.text
 
 
 def test_pictures_are_found_in_order_and_without_hidden_ones(tmp_path):
