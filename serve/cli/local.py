@@ -58,9 +58,9 @@ def quantize(
     from quant.checkpoint.write import require_calibratable, write_checkpoint
     from quant.samples import text_windows
     from quant.source import DEFAULT_SCHEME, Source
-    from quant.system import usable_cpus
+    from quant.system import usable_cores
 
-    torch.set_num_threads(threads or usable_cpus())
+    torch.set_num_threads(threads or usable_cores())
     source = Source.open(model, allow_pickle=True)
     scheme, windows = scheme or ("w4a8" if calibration else DEFAULT_SCHEME), []
     if calibration:
@@ -147,7 +147,7 @@ def doctor(
     from serve.engines.traps import diagnose
     from serve.settings import ModelSettings
 
-    threads, cache_dir, diagnosis = threads or system.usable_cpus(), _cache(cache_dir), None
+    threads, cache_dir, diagnosis = threads or system.usable_cores(), _cache(cache_dir), None
     if model is not None:  # First, as oneDNN's log can only be turned on before oneDNN runs.
         how = {"scheme": scheme, "backend": backend, "device": device, "threads": threads}
         what = {"name": "model", "source": model, "skip": _patterns(skip)}
