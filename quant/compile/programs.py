@@ -18,7 +18,7 @@ from quant.backends.native.backend import NativeBackend
 from quant.backends.native.program import Program
 from quant.compile.graphs import Compilation, Graphs, describe
 from quant.compile.signature import signature
-from quant.events import GuardsTimed, Recompiled
+from quant.events import GuardsTimed, Recompiled, RecompileReason
 from quant.sealed import SealedFolder, write
 
 
@@ -104,7 +104,7 @@ class ProgramGraphs(Graphs):
             self._programs[guards] = _Linked(self._load(inputs), self._modules, self._ops)
             if self._compilation.ready:
                 seconds, shape = time.perf_counter() - start, describe(inputs)
-                reason = "first_call" if first else "new_shape"
+                reason: RecompileReason = "first_call" if first else "new_shape"
                 self._compilation.emit(Recompiled(reason, seconds, "no program was loaded", shape))
         output, rows = self._run(inputs), len(inputs[0])
         self._programs[guards].warm_rows = min(

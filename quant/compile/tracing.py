@@ -44,7 +44,7 @@ def trace(
         # In place of each output its index, which Dynamo arranges as the chain returns it.
         return lambda *_: tuple(range(len(program.outputs)))
 
-    options = {"guard_filter_fn": lambda entries: [False] * len(entries)}
+    options: dict[str, Any] = {"guard_filter_fn": lambda entries: [False] * len(entries)}
     capture = torch.compile(
         own_copy(run_chain), backend=lower, fullgraph=True, dynamic=False, options=options
     )

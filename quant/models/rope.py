@@ -28,7 +28,7 @@ class Rope:
 
 def rope_settings(reader: ConfigReader) -> dict[str, Any]:
     """The config's settings of RoPE, under either of their names."""
-    given = reader.get(_key(reader), {})
+    given: Any = reader.get(_key(reader), {})
     if not isinstance(given, dict):
         reader.refuse(_key(reader), "It must be an object.")
     return {name: value for name, value in given.items() if value is not None}
