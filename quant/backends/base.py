@@ -76,11 +76,12 @@ class PagedAttention(nn.Module, ABC):
 
     It normalizes queries and keys (`qk_norm` [2, head_dim]), applies RoPE to their first channels
     (`rope` [positions, 2, rotary_dim / 2], cosines and sines), stores keys and values, and attends.
-    Slots that a sequence has not written may hold anything, NaN included.
+    Slots that a sequence has not written may hold anything, NaN included. With a window, so may
+    the blocks before the one that holds the first key which a token of the step sees.
 
-    Its operator does not declare that it writes the cache. Nothing else in a graph touches that
-    cache, and a declared mutation would have the compiler copy it or spend seconds proving that it
-    need not.
+    Its operator does not declare that it writes the cache. Nothing else in a graph touches its
+    blocks, and a declared mutation would have the compiler copy the cache or spend seconds proving
+    that it need not.
     """
 
     cache: Tensor
@@ -131,8 +132,12 @@ class Backend(ABC):
     def linear(self, layer: Layer) -> Linear: ...
 
     @abstractmethod
+    def kv_cache(self, shape: AttentionShape, num_blocks: int) -> Tensor:
+        """Uninitialized blocks [num_blocks, ...]. Layers that share them use different ones."""
+
+    @abstractmethod
     def paged_attention(
-        self, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None
+        self, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None
     ) -> PagedAttention: ...
 
     @abstractmethod

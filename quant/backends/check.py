@@ -69,7 +69,8 @@ def _answers(backend: Backend, scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
     yield "attention", backend.attention(placed(_coarse(random, 2, 19, 3 * 64)), 2, 19)
 
     tokens = BLOCK_SIZE + 3
-    attention = backend.paged_attention(AttentionShape(2, 1, 32, 0, 0.2, 0.0), 2, None)
+    shape = AttentionShape(2, 1, 32, 0, 0.2, 0.0)
+    attention = backend.paged_attention(shape, backend.kv_cache(shape, 2), None)
     places = (torch.arange(tokens), torch.tensor([0, tokens]), torch.tensor([[1, 0]]))
     metadata = AttentionMetadata(*(place.to(backend.device, torch.int32) for place in places))
     yield "paged attention", attention(placed(_coarse(random, tokens, 4 * 32)), metadata, None)

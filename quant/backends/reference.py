@@ -189,9 +189,10 @@ def _paged_attention(
         if begin == end:
             continue
         own = positions[begin:end]
-        context = torch.arange(int(own[-1]) + 1, device=qkv.device)
+        oldest = max(int(own[0]) - window + 1, 0) if window else 0
+        context = torch.arange(oldest, int(own[-1]) + 1, device=qkv.device)
         places = block_tables[sequence, context // BLOCK_SIZE] * BLOCK_SIZE + context % BLOCK_SIZE
-        slots[places[own]] = new[begin:end]
+        slots[places[own - oldest]] = new[begin:end]
         keys, values = slots[places].to(qkv.dtype).permute(1, 2, 0, 3)  # [kv_heads, context, dim]
         age = own[:, None] - context
         visible = (age >= 0) & (age < window) if window else age >= 0
@@ -251,11 +252,13 @@ class ReferenceBackend(Backend):
     def linear(self, layer: Layer) -> Linear:
         return ReferenceLinear(layer, self.activation_limit, self.max_group_scale).to(self.device)
 
-    def paged_attention(
-        self, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None
-    ) -> PagedAttention:
+    def kv_cache(self, shape: AttentionShape, num_blocks: int) -> Tensor:
         size = (num_blocks, BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
-        cache = torch.empty(size, dtype=torch.float16, device=self.device)
+        return torch.empty(size, dtype=torch.float16, device=self.device)
+
+    def paged_attention(
+        self, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None
+    ) -> PagedAttention:
         return ReferencePagedAttention(shape, cache, qk_norm).to(self.device)
 
     def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:

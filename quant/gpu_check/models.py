@@ -105,13 +105,13 @@ class Decoder:
         pages = CONTEXT // BLOCK_SIZE
         embedding = decoder.Embedding(config, parts)
         head = decoder.Head(config, parts, embedding.table)
-        ranges = decoder.layer_ranges(config, parts, pages, CONTEXT)
+        ranges = decoder.layer_ranges(config, parts, config.kv_layout(CONTEXT), pages, CONTEXT)
         for module in nn.ModuleList(ranges).modules():
             if isinstance(module, PagedAttention):
                 module.cache.normal_()
         self._body = _graphs([embedding, *ranges], backend, cache_dir)
         self._head = _graphs([head], backend, cache_dir)
-        self._table = torch.arange(pages, dtype=torch.int32)[None]
+        self._table = torch.arange(pages, dtype=torch.int32)[None, None]
         self._device = "cpu" if backend.captures else backend.device
         # All that a step reads: the embedding gives only a row.
         self.step_bytes = parts.weight_bytes - embedding.table.weight_bytes

@@ -1,13 +1,14 @@
 """The decoder. It sees a flat run of tokens, whichever sequences they belong to."""
 
+import functools
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor, nn
 
 from quant.backends.base import AttentionMetadata, Linear
 from quant.models.decoder_config import DecoderConfig, Experts
+from quant.models.kv_layout import KvLayout
 from quant.models.parts import Parts
 
 # Blocks in one graph, at most, where each bucket is compiled. Longer ranges start more slowly, and
@@ -33,13 +34,13 @@ class Attention(nn.Module):
     rope: Tensor | None
 
     def __init__(
-        self, config: DecoderConfig, parts: Parts, index: int, num_blocks: int, rope: Tensor | None
+        self, config: DecoderConfig, parts: Parts, index: int, cache: Tensor, rope: Tensor | None
     ) -> None:
         super().__init__()
         at, shape = f"blocks.{index}", config.blocks[index].attention
         self.qkv, self.out = parts.linear(f"{at}.qkv"), parts.linear(f"{at}.out")
         qk_norm = parts.tensor(f"{at}.qk_norm") if config.qk_norm == "each_head" else None
-        self.attend = parts.backend.paged_attention(shape, num_blocks, qk_norm)
+        self.attend = parts.backend.paged_attention(shape, cache, qk_norm)
         self.register_buffer("rope", rope)
         self.widths = [n * shape.head_dim for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
         self.q_norm, self.k_norm = (
@@ -82,10 +83,10 @@ class Block(nn.Module):
     """The norm before a sublayer, if it has one, is part of the sublayer's first `Linear`."""
 
     def __init__(
-        self, config: DecoderConfig, parts: Parts, index: int, num_blocks: int, rope: Tensor | None
+        self, config: DecoderConfig, parts: Parts, index: int, cache: Tensor, rope: Tensor | None
     ) -> None:
         super().__init__()
-        self.attention = Attention(config, parts, index, num_blocks, rope)
+        self.attention = Attention(config, parts, index, cache, rope)
         experts = config.blocks[index].experts
         self.mlp = MixtureOfExperts(parts, index, experts) if experts else FeedForward(parts, index)
         self.residual_scale = config.residual_scale
@@ -108,30 +109,34 @@ class Block(nn.Module):
 class LayerRange(nn.Module):
     """Consecutive blocks, compiled as one: [tokens, width] -> [tokens, width]"""
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
+    def __init__(self, blocks: Sequence[Block], kv_groups: Sequence[int]) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(blocks)
+        self.blocks, self.kv_groups = nn.ModuleList(blocks), tuple(kv_groups)
 
     def forward(self, x: Tensor, positions: Tensor, starts: Tensor, block_tables: Tensor) -> Tensor:
-        metadata = AttentionMetadata(positions, starts, block_tables)
-        for block in self.blocks:
-            x = block(x, metadata)
+        """`block_tables` is [KV groups, max_sequences, blocks of the longest context]."""
+        for block, group in zip(self.blocks, self.kv_groups, strict=True):
+            x = block(x, AttentionMetadata(positions, starts, block_tables[group]))
         return x
 
 
 def layer_ranges(
-    config: DecoderConfig, parts: Parts, num_blocks: int, max_context: int
+    config: DecoderConfig, parts: Parts, layout: KvLayout, num_blocks: int, max_context: int
 ) -> list[nn.Module]:
     """All the blocks. Ranges that are alike share their graphs, so a divisor of the number of
     layers is the best length, unless it is very short."""
-    table = cache(lambda rope: rope and rope.table(max_context).to(parts.backend.device))
+    backend, shape = parts.backend, config.blocks[0].attention
+    table = functools.cache(lambda rope: rope and rope.table(max_context).to(backend.device))
+    caches = [backend.kv_cache(shape, num_blocks) for _ in range(layout.group_size)]
     blocks = [
-        Block(config, parts, index, num_blocks, table(block.rope))
-        for index, block in enumerate(config.blocks)
+        Block(config, parts, index, caches[place.cache], table(block.rope))
+        for index, (block, place) in enumerate(zip(config.blocks, layout.places, strict=True))
     ]
+    groups = [place.group for place in layout.places]
     divisors = (n for n in range(RANGE_BLOCKS, RANGE_BLOCKS // 3, -1) if len(blocks) % n == 0)
     length = next(divisors, RANGE_BLOCKS)
-    return [LayerRange(blocks[at : at + length]) for at in range(0, len(blocks), length)]
+    spans = (slice(at, at + length) for at in range(0, len(blocks), length))
+    return [LayerRange(blocks[span], groups[span]) for span in spans]
 
 
 class Embedding(nn.Module):

@@ -9,6 +9,7 @@ from quant.errors import ModelError
 from quant.formats.rotation import padded
 from quant.formats.schemes import SCHEMES
 from quant.layers import Activation
+from quant.models.kv_layout import KvLayout
 from quant.models.parts import ConfigReader, scheme_of
 from quant.models.rope import Rope
 from quant.options import Scheme
@@ -70,9 +71,13 @@ class DecoderConfig:
 
     @property
     def kv_bytes_per_token(self) -> int:
+        """In one layer."""
         shape = self.blocks[0].attention
         depth = -(-shape.head_dim // BLOCK_SIZE) * BLOCK_SIZE
-        return self.num_layers * 2 * shape.kv_heads * depth * 2
+        return 2 * shape.kv_heads * depth * 2
+
+    def kv_layout(self, max_context: int) -> KvLayout:
+        return KvLayout.of([block.attention.window for block in self.blocks], max_context)
 
     def weight_bytes(self, scheme: Scheme, skip: Sequence[str] = (), float_bits: int = 32) -> int:
         """An estimate, which leaves out scales and norms. `float_bits` is the back end's."""

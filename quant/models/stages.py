@@ -44,7 +44,8 @@ class WindowBlock(nn.Module):
         blocks, device = -(-longest // BLOCK_SIZE), parts.backend.device
         rope = config.blocks[index].rope
         table = rope.table(longest).to(device) if rope else None
-        self.block = decoder.Block(config, parts, index, blocks, table)
+        cache = parts.backend.kv_cache(config.blocks[index].attention, blocks)
+        self.block = decoder.Block(config, parts, index, cache, table)
         self._table = torch.arange(blocks, dtype=torch.int32, device=device)[None]
 
     def forward(self, x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from quant.events import Padded
 from quant.loading import load
 from quant.models.decoder import Embedding, Head, layer_ranges
 from quant.models.decoder_config import DecoderConfig
+from quant.models.kv_layout import KvLayout
 from quant.runtime import Runtime
 from quant.source import Source
 
@@ -27,7 +28,9 @@ class Chunk(NamedTuple):
 
     tokens: Sequence[int]
     start: int  # The position of the first.
-    block_table: Sequence[int]  # The blocks of the sequence, up to the last of these tokens.
+    # The sequence's blocks in each KV group. They end with the block of the last of these tokens,
+    # and may leave out those before the group's window.
+    block_tables: Sequence[Sequence[int]]
     num_logits: int  # How many of its last tokens need logits.
 
 
@@ -49,8 +52,10 @@ class DecoderRunner:
         max_context: int,
         max_sequences: int,
         max_tokens: int,
+        kv_layout: KvLayout | None = None,
     ) -> None:
         self.config = config = DecoderConfig.read(source)
+        self.kv_layout = kv_layout or config.kv_layout(max_context)
         self.token_buckets = buckets_up_to(max_tokens)
         # Prompt log-probabilities need many rows even where few sequences run.
         self.head_buckets = buckets_up_to(min(max_tokens, max(max_sequences, 16), _MOST_HEAD_ROWS))
@@ -58,7 +63,7 @@ class DecoderRunner:
         with load(source, runtime) as (parts, cache):
             self._embed = Embedding(config, parts)
             head = Head(config, parts, self._embed.table)
-            ranges = layer_ranges(config, parts, num_blocks, max_context)
+            ranges = layer_ranges(config, parts, self.kv_layout, num_blocks, max_context)
         self.weight_bytes = parts.weight_bytes
         # A program or a CUDA graph takes the whole step. Otherwise one more graph to enter costs
         # more than the embedding's Python.
@@ -72,7 +77,8 @@ class DecoderRunner:
         self._tokens = np.zeros(max_tokens, np.int32)
         self._positions = np.zeros(max_tokens, np.int32)
         self._starts = np.zeros(max_sequences + 1, np.int32)
-        self._tables = np.zeros((max_sequences, -(-max_context // BLOCK_SIZE)), np.int32)
+        num_groups, table_width = len(self.kv_layout.windows), -(-max_context // BLOCK_SIZE)
+        self._tables = np.zeros((num_groups, max_sequences, table_width), np.int32)
         with torch.inference_mode():
             whole = [torch.from_numpy(self._starts), torch.from_numpy(self._tables)]
             self._inputs = {
@@ -96,7 +102,7 @@ class DecoderRunner:
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Adds the chunks to the cache. Returns the hidden states that need logits, in order."""
         count, wanted = 0, list[int]()
-        for sequence, (tokens, start, block_table, num_logits) in enumerate(chunks):
+        for sequence, (tokens, start, block_tables, num_logits) in enumerate(chunks):
             end = count + len(tokens)
             if len(tokens) == 1:
                 self._tokens[count], self._positions[count] = tokens[0], start
@@ -104,7 +110,9 @@ class DecoderRunner:
                 self._tokens[count:end] = tokens
                 self._positions[count:end] = np.arange(start, start + len(tokens))
             self._starts[sequence] = count
-            self._tables[sequence, : len(block_table)] = block_table
+            num_blocks = -(-(start + len(tokens)) // BLOCK_SIZE)
+            for group, blocks in enumerate(block_tables):
+                self._tables[group, sequence, num_blocks - len(blocks) : num_blocks] = blocks
             wanted.extend(range(end - num_logits, end))
             count = end
         self._starts[len(chunks) :] = count

@@ -3,7 +3,7 @@
 import torch
 
 from quant.options import LoadOptions
-from quant.runners.decoder import Chunk, DecoderRunner
+from quant.runners.decoder import BLOCK_SIZE, Chunk, DecoderRunner
 from quant.runners.vision import VisionRunner
 from quant.runtime import Runtime
 from quant.source import Source
@@ -17,6 +17,14 @@ def eager_runtime(source, backend="native", **options):
     return runtime
 
 
+def chunk_of(runner, tokens, start, blocks, num_logits):
+    """In each KV group, the sequence has other blocks: the runner needs `blocks` for each."""
+    groups = len(runner.kv_layout.windows)
+    used = blocks[: -(-(start + len(tokens)) // BLOCK_SIZE)]
+    tables = [[block * groups + group for block in used] for group in range(groups)]
+    return Chunk(tokens, start, tables, num_logits)
+
+
 def logits_of(folder, backend="native", **options):
     """For one fixed prompt or picture."""
     source = Source.open(folder)
@@ -26,4 +34,4 @@ def logits_of(folder, backend="native", **options):
         return VisionRunner(source, runtime, [1])(pixels)[0]
     sizes = {"num_blocks": 1, "max_context": 16, "max_sequences": 1, "max_tokens": 8}
     runner = DecoderRunner(source, runtime, **sizes)
-    return runner.logits(runner.forward([Chunk(TOKENS, 0, [0], 1)]))
+    return runner.logits(runner.forward([Chunk(TOKENS, 0, [[0]], 1)]))

@@ -182,11 +182,12 @@ def test_attention_matches_the_reference(native, tokens, queries, heads, dim):
 
 
 def attend_in_chunks(backend, shape, qkv, chunk_sizes):
-    """Feeds two sequences side by side, over shuffled blocks that start out as NaN."""
+    """Feeds two sequences side by side, over shuffled blocks that start out as NaN, and turn to
+    NaN again once they have left the window."""
     length, blocks = qkv.shape[1], -(-qkv.shape[1] // BLOCK_SIZE)
     random = torch.Generator().manual_seed(1)
     qk_norm = torch.randn(2, shape.head_dim, generator=random) if shape.eps else None
-    attention = backend.paged_attention(shape, 2 * blocks, qk_norm)
+    attention = backend.paged_attention(shape, backend.kv_cache(shape, 2 * blocks), qk_norm)
     attention.cache.fill_(torch.nan)
     tables = torch.randperm(2 * blocks, generator=random).view(2, blocks).int()
     rope = Rope(tuple(0.5**i for i in range(shape.head_dim // 2))).table(length)
@@ -195,6 +196,8 @@ def attend_in_chunks(backend, shape, qkv, chunk_sizes):
         size = min(size, length - start)
         if not size:
             return torch.cat(outputs, 1)
+        if shape.window:
+            attention.cache[tables[:, : max(start - shape.window + 1, 0) // BLOCK_SIZE]] = torch.nan
         padding = torch.full((3, qkv.shape[2]), torch.nan)
         tokens = torch.cat([*qkv[:, start : start + size], padding])
         positions = torch.cat([torch.arange(start, start + size).repeat(2), torch.zeros(3)]).int()
@@ -217,6 +220,8 @@ def test_paged_attention_matches_the_reference_however_it_is_chunked(native, sha
     whole = attend_in_chunks(native, shape, qkv, [150])
     expected = attend_in_chunks(ReferenceBackend(), shape, qkv, [150])
     torch.testing.assert_close(whole, expected, atol=2e-3, rtol=0)
+    chunked = attend_in_chunks(ReferenceBackend(), shape, qkv, [37, 2, 1, 16])
+    torch.testing.assert_close(chunked, expected, atol=1e-4, rtol=0)
     for threads, sizes in [(1, [1]), (3, [37, 2, 1, 16])]:
         torch.set_num_threads(threads)
         assert torch.equal(attend_in_chunks(native, shape, qkv, sizes), whole)

@@ -11,10 +11,11 @@ from quant.errors import ModelError
 from quant.evaluation import kl_divergence
 from quant.models.decoder_config import DecoderConfig
 from quant.options import LoadOptions
-from quant.runners.decoder import Chunk, DecoderRunner
+from quant.runners.decoder import DecoderRunner
 from quant.runtime import Runtime
 from quant.source import Source
 from tests import tiny
+from tests.quant.helpers import chunk_of
 
 TOKENS = torch.randint(256, (44,), generator=torch.Generator().manual_seed(0))
 FACTORS = {"short_factor": [1, 1.2, 1.5, 2, 2.5, 3], "long_factor": [1.5, 2, 4, 8, 12, 16]}
@@ -78,7 +79,7 @@ def runner_for(folder, scheme, backend, context=48, on_unwarmed="eager"):
     runtime = Runtime(LoadOptions(scheme, backend, on_unwarmed=on_unwarmed), source=source)
     runtime.mark_ready()
     return DecoderRunner(
-        source, runtime, num_blocks=6, max_context=context, max_sequences=64, max_tokens=64
+        source, runtime, num_blocks=24, max_context=context, max_sequences=64, max_tokens=64
     )
 
 
@@ -86,11 +87,8 @@ def logits(runner, chunks=(30, 1, 13), company=False):
     """Of TOKENS, fed in `chunks`. With `company`, another sequence goes first in each step."""
     rows, start = [], 0
     for part in TOKENS[: sum(chunks)].split(chunks):
-        others = [Chunk([7] * len(part), start, [1, 3, 4], 0)] if company else []
-        step = [
-            *others,
-            Chunk(part.tolist(), start, [5, 2, 0][: (sum(chunks) + 15) // 16], len(part)),
-        ]
+        others = [chunk_of(runner, [7] * len(part), start, [1, 3, 4], 0)] if company else []
+        step = [*others, chunk_of(runner, part.tolist(), start, [5, 2, 0], len(part))]
         rows.append(runner.logits(runner.forward(step)).cpu())
         start += len(part)
     return torch.cat(rows)

@@ -9,11 +9,12 @@ from quant.errors import ModelError
 from quant.loading import model_recipe
 from quant.models.decoder_config import DecoderConfig
 from quant.options import LoadOptions
-from quant.runners.decoder import BLOCK_SIZE, Chunk, DecoderRunner
+from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
 from quant.runners.vision import VisionRunner
 from quant.runtime import Runtime
 from quant.source import Source
 from tests import tiny
+from tests.quant.helpers import chunk_of
 
 
 def runtime(scheme="none", backend="native"):
@@ -119,7 +120,7 @@ DECODERS = {
 
 
 def decoder_runner(source, runtime, context=128):
-    blocks = context // BLOCK_SIZE
+    blocks = 4 * context // BLOCK_SIZE
     return DecoderRunner(
         source, runtime, num_blocks=blocks, max_context=context, max_sequences=16, max_tokens=16
     )
@@ -136,7 +137,7 @@ def test_decoder_matches_transformers(case, tmp_path):
     for backend in ("native", "reference"):
         runner, logits, start = decoder_runner(source, runtime(backend=backend)), [], 0
         for part in tokens.split([16, 13, 1, 1, 15, 3, 11]):
-            chunk = Chunk(part.tolist(), start, [5, 2, 7, 0], len(part))
+            chunk = chunk_of(runner, part.tolist(), start, [5, 2, 7, 0], len(part))
             logits.append(runner.logits(runner.forward([chunk])))
             start += len(part)
         # What differs is the rounding of keys and values to 16 bits.
@@ -187,7 +188,7 @@ def test_greedy_text_matches_transformers(name):
 
     runner, tokens, done = decoder_runner(source, runtime()), list(prompt), 0
     while len(tokens) < len(expected):
-        hidden = runner.forward([Chunk(tokens[done:], done, [0, 1, 2], 1)])
+        hidden = runner.forward([chunk_of(runner, tokens[done:], done, [0, 1, 2], 1)])
         done = len(tokens)
         tokens.append(int(runner.logits(hidden).argmax()))
     assert tokens == expected

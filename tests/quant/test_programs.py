@@ -55,8 +55,8 @@ def test_steps_equal_those_of_the_python_model_and_are_not_padded(tmp_path, fami
     def logits(action, seen):
         sizes = {"num_blocks": 2, "max_context": 16, "max_sequences": 2, "max_tokens": 8}
         runner = DecoderRunner(source, runtime_that(action, seen), **sizes)
-        runner.forward([Chunk([1, 2, 3], 0, [1], 0), Chunk([4, 5, 6, 7], 0, [0], 0)])
-        return runner.logits(runner.forward([Chunk([8], 4, [0], 1), Chunk([9] * 5, 3, [1], 2)]))
+        runner.forward([Chunk([1, 2, 3], 0, [[1]], 0), Chunk([4, 5, 6, 7], 0, [[0]], 0)])
+        return runner.logits(runner.forward([Chunk([8], 4, [[0]], 1), Chunk([9] * 5, 3, [[1]], 2)]))
 
     eager, compiled = [], []
     assert torch.equal(logits("compile", compiled), logits("eager", eager))

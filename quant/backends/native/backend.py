@@ -63,11 +63,8 @@ def _reopen(instruction_set: str, packed: Tensor) -> Linear:
 
 class NativePagedAttention(PagedAttention):
     def __init__(
-        self, ops: Any, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None
+        self, ops: Any, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None
     ) -> None:
-        depth = -(-shape.head_dim // BLOCK_SIZE) * BLOCK_SIZE
-        # Untouched, so blocks take memory only once they are used.
-        cache = torch.empty(num_blocks, shape.kv_heads, 2, BLOCK_SIZE * depth, dtype=torch.float16)
         super().__init__(shape, cache, qk_norm)
         self.op = ops.paged_attention.default
 
@@ -106,10 +103,15 @@ class NativeBackend(Backend):
     def linear(self, layer: Layer) -> Linear:
         return self.from_packed(self.pack(layer))
 
+    def kv_cache(self, shape: AttentionShape, num_blocks: int) -> Tensor:
+        depth = -(-shape.head_dim // BLOCK_SIZE) * BLOCK_SIZE
+        # Untouched, so blocks take memory only once they are used.
+        return torch.empty(num_blocks, shape.kv_heads, 2, BLOCK_SIZE * depth, dtype=torch.float16)
+
     def paged_attention(
-        self, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None
+        self, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None
     ) -> PagedAttention:
-        return NativePagedAttention(self.ops, shape, num_blocks, qk_norm)
+        return NativePagedAttention(self.ops, shape, cache, qk_norm)
 
     def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
         return self.ops.attention.default(qkv, heads, (qkv.shape[0], queries, qkv.shape[2] // 3))

@@ -234,12 +234,14 @@ class TritonBackend(Backend):
             torch.cuda.synchronize()  # Kernels read weights without waiting for earlier kernels.
         return linear
 
-    def paged_attention(
-        self, shape: AttentionShape, num_blocks: int, qk_norm: Tensor | None
-    ) -> PagedAttention:
+    def kv_cache(self, shape: AttentionShape, num_blocks: int) -> Tensor:
         _require_head_dim(shape.head_dim)
         size = (num_blocks, shape.kv_heads, 2, BLOCK_SIZE, shape.head_dim)
-        cache = torch.empty(size, dtype=torch.float16, device=self.device)
+        return torch.empty(size, dtype=torch.float16, device=self.device)
+
+    def paged_attention(
+        self, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None
+    ) -> PagedAttention:
         return TritonPagedAttention(shape, cache, qk_norm).to(self.device)
 
     def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""Text generation: a scheduler over a paged KV cache, a decoder and a sampler."""
+"""Text generation: a scheduler over a paged KV cache, and an executor that runs its steps."""

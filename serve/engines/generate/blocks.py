@@ -5,6 +5,13 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
+BlockKey = tuple[int, bytes]  # A KV group, and the block's hash.
+
+
+def hash_salt(salt: bytes) -> bytes:
+    """The parent of a first block. It is longer than a block's hash, so it cannot pass for one."""
+    return hashlib.sha512(salt).digest()
+
 
 def hash_block(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full block by its tokens and, through `parent`, all those before them.
@@ -19,51 +26,43 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        # The published blocks. One that is found here is not held until it is acquired.
+        self.cached: dict[BlockKey, int] = {}
         self._holders = [0] * num_blocks
         # A stack: the block freed last is reused first, while its pages are still resident.
         self._empty = list(reversed(range(num_blocks)))
         # Published blocks that nobody holds, least recently used first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._key_of: dict[int, BlockKey] = {}
 
     @property
     def num_free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix. They are not held until they are acquired."""
-        blocks = []
-        for block_hash in hashes:
-            if (block := self._block_of.get(block_hash)) is None:
-                break
-            blocks.append(block)
-        return blocks
-
     def acquire(self, num_new: int, cached: Sequence[int] = ()) -> list[int] | None:
-        """Hold the `cached` blocks and `num_new` more, or nothing if there are too few."""
+        """Hold the `cached` blocks and `num_new` more, which it returns, or else nothing."""
         if num_new + sum(block in self._evictable for block in cached) > self.num_free:
             return None
         for block in cached:
             self._evictable.pop(block, None)
-        blocks = [*cached, *(self._take() for _ in range(num_new))]
-        for block in blocks:
+        new = [self._take() for _ in range(num_new)]
+        for block in (*cached, *new):
             self._holders[block] += 1
-        return blocks
+        return new
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def publish(self, block: int, key: BlockKey) -> None:
         """Offer a held block, now full and computed, to later requests."""
-        if block_hash not in self._block_of:
-            self._block_of[block_hash] = block
-            self._hash_of[block] = block_hash
+        if key not in self.cached:
+            self.cached[key] = block
+            self._key_of[block] = key
 
-    def release(self, block_table: Sequence[int]) -> None:
-        # Last block first: a prefix is of use without its tail, but not the other way round.
-        for block in reversed(block_table):
+    def release(self, blocks: Iterable[int]) -> None:
+        """The first of `blocks` will be the first to be evicted."""
+        for block in blocks:
             self._holders[block] -= 1
             if self._holders[block]:
                 continue
-            if block in self._hash_of:
+            if block in self._key_of:
                 self._evictable[block] = None
             else:
                 self._empty.append(block)
@@ -71,7 +70,7 @@ class BlockPool:
     def check(self, block_tables: Iterable[Sequence[int]]) -> None:
         """Raise unless the pool's books agree with all the block tables that exist."""
         held = Counter(block for table in block_tables for block in table)
-        published = self._hash_of.keys()
+        published = self._key_of.keys()
         faults = {
             "a reference count is wrong": any(
                 count != held[block] for block, count in enumerate(self._holders)
@@ -86,7 +85,7 @@ class BlockPool:
                 not published.isdisjoint(self._empty) or not published >= self._evictable.keys()
             ),
             "the prefix index is inconsistent": (
-                self._block_of != {value: block for block, value in self._hash_of.items()}
+                self.cached != {value: block for block, value in self._key_of.items()}
             ),
         }
         if found := [fault for fault, present in faults.items() if present]:
@@ -96,5 +95,5 @@ class BlockPool:
         if self._empty:
             return self._empty.pop()
         block, _ = self._evictable.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+        del self.cached[self._key_of.pop(block)]
         return block

@@ -1,13 +1,11 @@
-"""The engine of language models. A step is: schedule, compute, hand out the tokens."""
+"""The engine of language models. A step is: schedule, execute, hand out the tokens."""
 
 import time
-from collections.abc import Callable
-from functools import partial
 
-from quant.runners.decoder import DecoderRunner
-from serve.engines.buckets import Warm, to_warm
-from serve.engines.generate.compute import Outcome, compute
+from serve.engines.buckets import Warm
+from serve.engines.generate.executor import Executor
 from serve.engines.generate.scheduler import Scheduler
+from serve.engines.generate.step import ChunkResult
 from serve.engines.generate.stream import Stream, validate
 from serve.engines.lifecycle import Lifecycle
 from serve.engines.messages import (
@@ -28,20 +26,19 @@ class TextEngine:
         self,
         card: TextCard,
         info: EngineInfo,
-        runner: DecoderRunner,
-        scheduler: Scheduler[Stream],
+        end_tokens: frozenset[int],
+        scheduler: Scheduler,
+        executor: Executor,
         lifecycle: Lifecycle,
         warm: Warm,
     ) -> None:
         self.card = card
         self.info = info
-        self._runner = runner
+        self._executor = executor
         self._scheduler = scheduler
         self._lifecycle = lifecycle
         self._warm = warm
-        self._end_tokens = runner.config.end_tokens
-        if card.tokenizer.end_token is not None:
-            self._end_tokens |= {card.tokenizer.end_token}
+        self._end_tokens = end_tokens
         self._streams: dict[str, Stream] = {}
         # Last updates of requests that needed no compute. The next step delivers them.
         self._settled: dict[str, TextUpdate] = {}
@@ -52,19 +49,12 @@ class TextEngine:
 
     @property
     def load(self) -> TextLoad:
-        scheduler, pool = self._scheduler, self._scheduler.pool
-        usage = 1 - pool.num_free / pool.num_blocks
-        return TextLoad(len(scheduler.running), len(scheduler.waiting), usage)
+        scheduler = self._scheduler
+        return TextLoad(len(scheduler.running), len(scheduler.waiting), scheduler.kv_cache.usage)
 
     def warm(self) -> None:
         """Compile and run the buckets that the settings name. Raises QuantError."""
-        runner = self._runner
-        buckets: dict[str, Callable[[], object]] = {}
-        for size in to_warm(self._warm, runner.token_buckets):
-            buckets[f"tokens_{size}"] = partial(runner.warm_tokens, size)
-        for size in to_warm(self._warm, runner.head_buckets):
-            buckets[f"head_{size}"] = partial(runner.warm_head, size)
-        self._lifecycle.warm(buckets)
+        self._lifecycle.warm(self._executor.warm_ups(self._warm))
 
     def check(self) -> None:
         """Raises RuntimeLostError if the weights are damaged. Any thread may call this one."""
@@ -103,18 +93,19 @@ class TextEngine:
         updates = list(self._settled.values())
         self._settled.clear()
         step = self._scheduler.schedule()
-        outcomes = compute(self._runner, step.work) if step.work else []
-        self._lifecycle.runtime.check(failed=any(outcome.error for outcome in outcomes))
+        results = self._executor.execute(step).chunks
+        self._lifecycle.runtime.check(failed=any(result.error for result in results))
         seconds = time.perf_counter() - started
 
         prefill_tokens = generated_tokens = 0
-        for (stream, count), outcome in zip(step.work, outcomes, strict=True):
+        for chunk, result in zip(step.chunks, results, strict=True):
+            stream, count = self._streams[chunk.id], len(chunk.tokens)
             if stream.queue_seconds is None:
                 stream.queue_seconds = started - stream.added_at
             stream.compute_seconds += seconds
-            if count > 1 or outcome.token is None or len(stream.tokens) == stream.prompt_length:
+            if count > 1 or result.token is None or len(stream.tokens) == stream.prompt_length:
                 prefill_tokens += count
-            if update := self._apply(stream, count, outcome, len(outcomes)):
+            if update := self._apply(stream, count, result, len(results)):
                 updates.append(update)
                 generated_tokens += len(update.tokens)
 
@@ -123,7 +114,7 @@ class TextEngine:
         self._lifecycle.report()
         return updates, StepStats(
             seconds=time.perf_counter() - started,
-            sequences=len(outcomes),
+            sequences=len(results),
             prefill_tokens=prefill_tokens,
             generated_tokens=generated_tokens,
             prefix_hit_tokens=step.prefix_hit_tokens,
@@ -131,17 +122,17 @@ class TextEngine:
         )
 
     def _apply(
-        self, stream: Stream, count: int, outcome: Outcome, batch_size: int
+        self, stream: Stream, count: int, result: ChunkResult, batch_size: int
     ) -> TextUpdate | None:
-        if outcome.error:
+        if result.error:
             self.cancel(stream.id)  # Before `advance`, which would publish this step's blocks.
-            return TextUpdate(stream.id, error=outcome.error)
+            return TextUpdate(stream.id, error=result.error)
         self._scheduler.advance(stream, count)
         if stream.prompt_logprobs is not None:
-            stream.prompt_logprobs += outcome.prompt_logprobs
-        if outcome.token is None:
+            stream.prompt_logprobs += result.prompt_logprobs
+        if result.token is None:
             return None
-        update = stream.extend(outcome.token, outcome.logprob, batch_size)
+        update = stream.extend(result.token, result.logprob, batch_size)
         if update.finish_reason:
             self.cancel(stream.id)
         return update

@@ -6,13 +6,15 @@ import torch
 
 from quant.generation import GenerationDefaults
 from quant.models.decoder_config import DecoderConfig
+from quant.models.kv_layout import KvLayout
 from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
 from quant.source import Source
 from quant.system import memory_limit
 from quant.tokenizer import TokenizerFiles
-from serve.engines.generate.blocks import BlockPool
 from serve.engines.generate.engine import TextEngine
-from serve.engines.generate.memory import Footprint, plan_memory
+from serve.engines.generate.executor import Executor
+from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec
+from serve.engines.generate.memory import Footprint, MemoryPlan, plan_memory
 from serve.engines.generate.scheduler import Limits, Scheduler
 from serve.engines.lifecycle import Lifecycle
 from serve.engines.messages import TextCard
@@ -34,24 +36,9 @@ def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecyc
     config = DecoderConfig.read(source)
     tokenizer = TokenizerFiles.read(source.folder, settings.chat_template)
     generation = _generation_defaults(source, settings)
-    skip = source.checkpoint.skip if source.checkpoint else settings.skip
-    float_bits = torch.finfo(runtime.backend.dtype).bits
     # Each running stream takes one token of every step.
     max_sequences = min(settings.max_batch or DEFAULT_MAX_SEQUENCES, settings.max_step_tokens)
-    plan = plan_memory(
-        Footprint(
-            weight_bytes=config.weight_bytes(runtime.scheme, skip, float_bits),
-            kv_bytes_per_token=config.kv_bytes_per_token,
-            block_size=BLOCK_SIZE,
-            max_positions=config.max_positions,
-            max_sequences=max_sequences,
-            default_context=config.default_context,
-        ),
-        torch.cuda.mem_get_info(runtime.device)[0] if on_gpu else memory_limit(),
-        on_gpu=on_gpu,
-        kv_cache=settings.kv_cache,
-        max_context=settings.max_context,
-    )
+    layout, plan = _plan(source, config, settings, lifecycle, max_sequences)
     _explain_longrope(source, config, plan.max_context)
     runner = DecoderRunner(
         source,
@@ -60,22 +47,65 @@ def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecyc
         max_context=plan.max_context,
         max_sequences=max_sequences,
         max_tokens=settings.max_step_tokens,
+        kv_layout=layout,
     )
     limits = Limits(
-        block_size=BLOCK_SIZE,
         max_sequences=max_sequences,
         max_tokens=settings.max_step_tokens,
         buckets=tuple(runner.token_buckets) if runner.needs_padding and not on_gpu else (),
-        prefix_cache=settings.prefix_cache,
     )
+    kv_cache = KvCacheManager(_kv_spec(layout, settings), plan.num_blocks, settings.prefix_cache)
+    named_end = frozenset(() if tokenizer.end_token is None else [tokenizer.end_token])
     return TextEngine(
         TextCard(tokenizer, config.vocab_size, plan.max_context, max_sequences, generation),
         lifecycle.info(runner.weight_bytes, plan.kv_cache_bytes, plan.summary),
-        runner,
-        Scheduler(BlockPool(plan.num_blocks), limits),
+        config.end_tokens | named_end,
+        Scheduler(kv_cache, limits),
+        Executor(runner),
         lifecycle,
         settings.warm,
     )
+
+
+def _plan(
+    source: Source,
+    config: DecoderConfig,
+    settings: ModelSettings,
+    lifecycle: Lifecycle,
+    max_sequences: int,
+) -> tuple[KvLayout, MemoryPlan]:
+    runtime, on_gpu = lifecycle.runtime, lifecycle.on_gpu
+    skip = source.checkpoint.skip if source.checkpoint else settings.skip
+    weight_bytes = config.weight_bytes(
+        runtime.scheme, skip, torch.finfo(runtime.backend.dtype).bits
+    )
+    limit = torch.cuda.mem_get_info(runtime.device)[0] if on_gpu else memory_limit()
+
+    def plan_for(layout: KvLayout) -> MemoryPlan:
+        model = Footprint(
+            weight_bytes=weight_bytes,
+            kv_bytes_per_token=layout.group_size * config.kv_bytes_per_token,
+            kv_spec=_kv_spec(layout, settings),
+            max_positions=config.max_positions,
+            max_sequences=max_sequences,
+            default_context=config.default_context,
+        )
+        return plan_memory(
+            model,
+            limit,
+            on_gpu=on_gpu,
+            kv_cache=settings.kv_cache,
+            max_context=settings.max_context,
+        )
+
+    wanted = config.kv_layout(settings.max_context or config.default_context)
+    plan = plan_for(wanted)
+    layout = config.kv_layout(plan.max_context)  # A capped context may lie within a window.
+    return layout, plan if layout == wanted else plan_for(layout)
+
+
+def _kv_spec(layout: KvLayout, settings: ModelSettings) -> KvCacheSpec:
+    return KvCacheSpec(BLOCK_SIZE, layout.windows, settings.max_step_tokens)
 
 
 def _generation_defaults(source: Source, settings: ModelSettings) -> GenerationDefaults:

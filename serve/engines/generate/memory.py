@@ -1,9 +1,11 @@
 """How much KV cache a text model gets, and how long a context that allows."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from quant.errors import ModelError
 from quant.system import size_text
+from serve.engines.generate.kv_cache import KvCacheSpec
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -16,8 +18,8 @@ class Footprint:
     """What a model needs, known before its weights are read."""
 
     weight_bytes: int
-    kv_bytes_per_token: int
-    block_size: int
+    kv_bytes_per_token: int  # In one KV group.
+    kv_spec: KvCacheSpec
     max_positions: int
     max_sequences: int
     default_context: int | None = None  # If it is less than all the positions.
@@ -41,11 +43,12 @@ def plan_memory(
             "lower --max-context"
         )
     of_limit = f"{size_text(limit)} of {'free GPU memory' if on_gpu else 'usable memory'}"
-    block_bytes = model.block_size * model.kv_bytes_per_token
+    spec = model.kv_spec
+    block_bytes = spec.block_size * model.kv_bytes_per_token
     room = limit - model.weight_bytes - WORKING_BYTES
     context = max_context or model.default_context or model.max_positions
-    context_bytes = -(-context // model.block_size) * block_bytes
-    least = context_bytes if max_context else block_bytes
+    one_block_each = len(spec.windows) * block_bytes
+    least = spec.blocks_for(context) * block_bytes if max_context else one_block_each
 
     def too_large(cache: str, remedy: str) -> ModelError:
         return ModelError(
@@ -53,7 +56,7 @@ def plan_memory(
             f"and {cache} do not fit in {of_limit}; {remedy}, or give the replica more memory"
         )
 
-    if room < block_bytes:
+    if room < one_block_each:
         raise too_large("a KV cache", "use a smaller scheme or model")
     if kv_cache is None:
         if least > room:
@@ -61,7 +64,9 @@ def plan_memory(
             raise too_large(cache, "lower --max-context")
         # Other models share the machine, so the default leaves them at least half of the room.
         share = room // 2 if on_gpu else min(room // 2, max(GIB, model.weight_bytes))
-        kv_cache = max(least, min(_round_down(share), model.max_sequences * context_bytes))
+        # Blocks that have left a window still serve the prefix cache.
+        most = model.max_sequences * -(-context // spec.block_size) * one_block_each
+        kv_cache = max(least, min(_round_down(share), most))
     elif kv_cache > room:
         raise too_large(
             f"a KV cache of {size_text(kv_cache)}", f"keep --kv-cache under {size_text(room)}"
@@ -69,19 +74,23 @@ def plan_memory(
     elif kv_cache < least:
         raise ModelError(
             f"a KV cache of {size_text(kv_cache)} is too small: "
-            f"{max_context or model.block_size:,} tokens need {size_text(least)}; raise --kv-cache"
+            f"{max_context or spec.block_size:,} tokens need {size_text(least)}; raise --kv-cache"
             + (" or lower --max-context" if max_context else "")
         )
 
     num_blocks = kv_cache // block_bytes
-    num_tokens = num_blocks * model.block_size
+    num_tokens = num_blocks // len(spec.windows) * spec.block_size
+    longest = bisect_right(range(1, context + 1), num_blocks, key=spec.blocks_for)
+    capacity = f"{num_tokens:,} tokens" + (
+        ", or more as windows slide" if any(spec.windows) else ""
+    )
     summary = (
         f"weights {size_text(model.weight_bytes)} + KV cache {size_text(num_blocks * block_bytes)} "
-        f"({num_tokens:,} tokens) in {of_limit}; context {min(context, num_tokens):,} tokens"
+        f"({capacity}) in {of_limit}; context {longest:,} tokens"
     )
-    if num_tokens < context:
+    if longest < context:
         summary += f", capped from {context:,} (--kv-cache raises it)"
-    return MemoryPlan(num_blocks, num_blocks * block_bytes, min(context, num_tokens), summary)
+    return MemoryPlan(num_blocks, num_blocks * block_bytes, longest, summary)
 
 
 def _round_down(count: int) -> int:

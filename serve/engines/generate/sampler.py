@@ -1,4 +1,4 @@
-"""From one row of logits to one token.
+"""Each request's sampling state, and from one row of logits to one token on the host.
 
 Each row is handled alone, in numpy, so a token is a function of its logits, seed and position
 and of nothing else in the step. Nothing sorts the vocabulary.
@@ -9,6 +9,7 @@ import itertools
 import math
 import struct
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +20,27 @@ MIN_TEMPERATURE = 1e-5
 # Weights stop at exp(-80): no draw can reach that, and smaller floats are slow denormals.
 _MIN_EXPONENT = np.float32(-80)
 # Penalties and temperatures stop here, where float32 arithmetic on them is still finite.
-_HUGE = 1e30
+HUGE = 1e30
 # Long rows are searched in two levels, in groups of this many tokens.
 _GROUP = 512
 
 
 class NonFiniteLogits(ArithmeticError):
     """A row has a NaN or +inf, or nothing but -inf."""
+
+
+class LogitsRow(NamedTuple):
+    """What is wanted of one row of logits."""
+
+    sampler: "Sampler"
+    position: int  # Of the token that it predicts.
+    given: int | None  # That token, if it is the prompt's and is only to be scored.
+    num_top: int | None  # As `Sampling.logprobs`.
+
+
+class Sample(NamedTuple):
+    token: int
+    logprob: Logprob | None
 
 
 class Sampler:
@@ -38,10 +53,10 @@ class Sampler:
         generated: Sequence[int],
         end_tokens: Collection[int] = (),
     ) -> None:
-        self._sampling = sampling
+        self.sampling, self._prompt = sampling, prompt
         self._end_tokens = list(end_tokens)
         self._min_length = len(prompt) + sampling.min_tokens if sampling.min_tokens else 0
-        self._greedy = (
+        self.greedy = (
             sampling.temperature < MIN_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
         )
         penalized = (
@@ -49,37 +64,58 @@ class Sampler:
             or sampling.presence_penalty != 0
             or sampling.frequency_penalty != 0
         )
-        self._penalties = _Penalties(sampling, prompt) if penalized else None
-        # Whether the largest logit's index is all that this request needs of a row.
-        self.argmax_only = (
-            self._greedy and not (penalized or sampling.min_tokens) and sampling.logprobs is None
-        )
+        self.penalties = Penalties(sampling, prompt) if penalized else None
         for token in generated:
             self.accept(token)
+
+    def row(self, position: int) -> LogitsRow:
+        if position < len(self._prompt):
+            return LogitsRow(self, position, self._prompt[position], self.sampling.prompt_logprobs)
+        return LogitsRow(self, position, None, self.sampling.logprobs)
+
+    def suppressed(self, position: int, vocab_size: int) -> list[int]:
+        """The tokens that `min_tokens` rules out at `position`."""
+        if position >= self._min_length:
+            return []
+        return [token for token in self._end_tokens if token < vocab_size]
 
     def choose(self, logits: Array, position: int) -> int:
         """The token for `position`. Changes neither `logits` nor the sampler."""
         best = _argmax(logits)
-        if self._penalties:
-            logits = self._penalties.apply(logits)
+        if self.penalties:
+            logits = self.penalties.apply(logits)
             best = _argmax(logits)
-        if position < self._min_length:
+        if suppressed := self.suppressed(position, len(logits)):
             logits = logits.copy()
-            logits[[token for token in self._end_tokens if token < len(logits)]] = -_HUGE
+            logits[suppressed] = -HUGE
             best = _argmax(logits)
-        if self._greedy:
+        if self.greedy:
             return best
-        sampling, largest = self._sampling, logits[best]
+        sampling, largest = self.sampling, logits[best]
         kept = _top_k(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
         weights = _weights(logits if kept is None else logits[kept], largest, sampling.temperature)
-        uniforms = _uniforms(sampling.seed, position)
-        index = _draw_likely(weights, sampling.top_p, sampling.min_p, uniforms)
+        draws = uniforms(sampling.seed, position)
+        index = _draw_likely(weights, sampling.top_p, sampling.min_p, draws)
         return index if kept is None else int(kept[index])
 
     def accept(self, token: int) -> None:
         """Count a generated token towards the penalties."""
-        if self._penalties:
-            self._penalties.count(token)
+        if self.penalties:
+            self.penalties.count(token)
+
+
+def sample_on_host(logits: Array, rows: Sequence[LogitsRow]) -> list[Sample | None]:
+    """None stands for a row whose logits are not finite. No sampler is changed."""
+    samples: list[Sample | None] = []
+    for values, (sampler, position, given, num_top) in zip(logits, rows, strict=True):
+        try:
+            token = sampler.choose(values, position) if given is None else given
+            scored = None if num_top is None else logprob(values, token, num_top)
+        except NonFiniteLogits:
+            samples.append(None)
+        else:
+            samples.append(Sample(token, scored))
+    return samples
 
 
 def logprob(logits: Array, token: int, num_top: int) -> Logprob:
@@ -92,7 +128,7 @@ def logprob(logits: Array, token: int, num_top: int) -> Logprob:
     )
 
 
-class _Penalties:
+class Penalties:
     """The distinct tokens seen so far, kept as arrays so that a step does no work in Python.
 
     Repetition covers the prompt too, as in transformers. Presence and frequency cover only
@@ -101,26 +137,30 @@ class _Penalties:
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
+        self.repetition = min(max(sampling.repetition_penalty, 1 / HUGE), HUGE)
         seen = dict.fromkeys(prompt if sampling.repetition_penalty != 1 else ())
         self._index_of = {token: index for index, token in enumerate(seen)}
-        self._tokens = np.array(list(seen), np.intp)
+        self.tokens = np.array(list(seen), np.intp)
         self._counts = np.zeros(len(seen))
 
     def count(self, token: int) -> None:
         index = self._index_of.setdefault(token, len(self._index_of))
-        if index == len(self._tokens):
-            self._tokens = np.append(self._tokens, token)
+        if index == len(self.tokens):
+            self.tokens = np.append(self.tokens, token)
             self._counts = np.append(self._counts, 0)
         self._counts[index] += 1
 
-    def apply(self, logits: Array) -> Array:
+    def offsets(self) -> Array:
+        """What presence and frequency take from the logit of each of `tokens`."""
         sampling, counts = self._sampling, self._counts
-        repetition = min(max(sampling.repetition_penalty, 1 / _HUGE), _HUGE)
-        values = logits[self._tokens].astype(np.float64)
-        values *= np.where(values > 0, 1 / repetition, repetition)
-        values -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+        return sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+
+    def apply(self, logits: Array) -> Array:
+        values = logits[self.tokens].astype(np.float64)
+        values *= np.where(values > 0, 1 / self.repetition, self.repetition)
+        values -= self.offsets()
         penalized = logits.copy()
-        penalized[self._tokens] = values.clip(-_HUGE, _HUGE)
+        penalized[self.tokens] = values.clip(-HUGE, HUGE)
         return penalized
 
 
@@ -145,18 +185,18 @@ def _weights(logits: Array, largest: np.floating, temperature: float) -> Array:
     """Probabilities up to a factor: the likeliest token weighs 1."""
     weights: Array = logits - largest
     if temperature != 1:
-        weights *= np.float32(1 / min(temperature, _HUGE))
+        weights *= np.float32(1 / min(temperature, HUGE))
     weights.clip(_MIN_EXPONENT, np.float32(0), out=weights)
     return np.exp(weights, out=weights)
 
 
-def _draw_likely(weights: Array, top_p: float, min_p: float, uniforms: Iterator[float]) -> int:
+def _draw_likely(weights: Array, top_p: float, min_p: float, draws: Iterator[float]) -> int:
     """Draw among the tokens that weigh `min_p`, and whose likelier ones hold less than `top_p`.
 
     By rejection: a draw from outside that set rules out itself and every lighter token, so the
     next is among the heavier ones. Most first draws stand.
     """
-    index, total = _draw(weights, next(uniforms))
+    index, total = _draw(weights, next(draws))
     if top_p >= 1 and weights[index] >= min_p:
         return index
     indices = None
@@ -167,7 +207,7 @@ def _draw_likely(weights: Array, top_p: float, min_p: float, uniforms: Iterator[
         if not len(heavier) or (weight >= min_p and float(weights.sum()) < top_p * total):
             return index if indices is None else int(indices[index])
         indices = heavier if indices is None else indices[heavier]
-        index, _ = _draw(weights, next(uniforms))
+        index, _ = _draw(weights, next(draws))
 
 
 def _draw(weights: Array, uniform: float) -> tuple[int, float]:
@@ -184,7 +224,7 @@ def _draw(weights: Array, uniform: float) -> tuple[int, float]:
     return group * _GROUP + int(inside.searchsorted(share * inside[-1])), total
 
 
-def _uniforms(seed: int, position: int) -> Iterator[float]:
+def uniforms(seed: int, position: int) -> Iterator[float]:
     """Numbers in (0, 1) that depend on nothing else, so that a stream can resume anywhere."""
     for attempt in itertools.count():
         key = struct.pack("<3Q", seed % 2**64, position, attempt)

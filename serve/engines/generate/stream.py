@@ -1,10 +1,10 @@
-"""One request inside the text engine: what it has produced, and when it ends."""
+"""One request inside the engine: what it has produced, and when it ends."""
 
 import time
 from collections.abc import Collection
 
-from serve.engines.generate.sampler import Sampler
-from serve.engines.generate.scheduler import Sequence
+from serve.engines.generate.sequence import Sequence
+from serve.engines.generate.step import NewRequest
 from serve.engines.messages import FinishReason, Logprob, TextRequest, TextUpdate
 from serve.errors import InvalidArgument
 
@@ -13,24 +13,18 @@ class Stream(Sequence):
     """A scheduler's sequence, with the rest of its request's state."""
 
     def __init__(self, request: TextRequest, max_context: int, end_tokens: Collection[int]) -> None:
-        prompt, generated, sampling = request.prompt, request.generated, request.sampling
-        tokens = [*prompt, *generated]
-        # A resumed stream sent its prompt's log-probabilities with its first token.
-        scores_prompt = sampling.prompt_logprobs is not None and not generated
-        super().__init__(tokens, next_logit=0 if scores_prompt else len(tokens) - 1)
-        self.id = request.id
-        self.sampling = sampling
-        self._end_tokens = {*sampling.stop_tokens, *(() if sampling.ignore_eos else end_tokens)}
-        self.sampler = Sampler(sampling, prompt, generated, self._end_tokens)
+        prompt, sampling = request.prompt, request.sampling
+        ends = frozenset([*sampling.stop_tokens, *(() if sampling.ignore_eos else end_tokens)])
+        super().__init__(NewRequest(request.id, prompt, request.generated, sampling, ends))
         self.prompt_length = len(prompt)
-        self.prompt_logprobs: list[Logprob] | None = [] if scores_prompt else None
+        self.prompt_logprobs: list[Logprob] | None = [] if self.scores_prompt else None
         self.added_at = time.perf_counter()
         self.queue_seconds: float | None = None
         self.compute_seconds = 0.0
         self._max_length = min(len(prompt) + sampling.max_tokens, max_context)
 
     def finish_reason(self) -> FinishReason | None:
-        if self.tokens[-1] in self._end_tokens and len(self.tokens) > self.prompt_length:
+        if self.tokens[-1] in self.request.end_tokens and len(self.tokens) > self.prompt_length:
             return "stop"
         return "length" if len(self.tokens) >= self._max_length else None
 
@@ -47,7 +41,6 @@ class Stream(Sequence):
         self.prompt_logprobs = None
         if len(self.tokens) < self._max_length:  # Else the request only scores its prompt.
             self.tokens.append(token)
-            self.sampler.accept(token)
             update.tokens.append(token)
             if logprob is not None:
                 update.logprobs.append(logprob)

@@ -147,16 +147,18 @@ def test_attention(backend, tokens, queries, heads, dim):
 
 def attend_in_steps(backend, shape, qkv, steps):
     """Feeds three sequences by the token counts of `steps`, with padding. The blocks are shuffled,
-    and they and the padding are NaN."""
+    and are NaN before they are written and after they leave the window. So is the padding."""
     length, blocks = qkv.shape[1], -(-qkv.shape[1] // BLOCK_SIZE)
     random, device = torch.Generator().manual_seed(1), backend.device
     qk_norm = torch.randn(2, shape.head_dim, generator=random) if shape.eps else None
-    attention = backend.paged_attention(shape, 3 * blocks, qk_norm)
+    attention = backend.paged_attention(shape, backend.kv_cache(shape, 3 * blocks), qk_norm)
     attention.cache.fill_(torch.nan)
     tables = torch.randperm(3 * blocks, generator=random).view(3, blocks)
     rope = Rope(tuple(0.5**i for i in range(shape.head_dim // 2))).table(length).to(device)
     done = [0, 0, 0]
     for counts in steps:
+        for table, at in zip(tables, done, strict=True) if shape.window else ():
+            attention.cache[table[: max(at - shape.window + 1, 0) // BLOCK_SIZE]] = torch.nan
         spans = [torch.arange(at, at + count) for at, count in zip(done, counts, strict=True)]
         done = [at + count for at, count in zip(done, counts, strict=True)]
         tokens = [qkv[sequence, span] for sequence, span in enumerate(spans)]
@@ -197,7 +199,7 @@ def test_sizes_past_the_limits_are_refused(backend):
     with pytest.raises(BackendError, match="65,537 inputs"):
         backend.linear(Layer(torch.zeros(1, 65537)))
     with pytest.raises(BackendError, match="512 channels"):
-        backend.paged_attention(AttentionShape(1, 1, 512, 0, 1.0, 0.0), 1, None)
+        backend.kv_cache(AttentionShape(1, 1, 512, 0, 1.0, 0.0), 1)
 
 
 @pytest.mark.parametrize(("scheme", "tokens"), [("none", 1), ("w8", 3), ("w8a8", 90), ("w4a8", 20)])

@@ -48,8 +48,8 @@ def test_a_decoder_keeps_the_kl_bound(tiny_llama, scheme, compiled):
     def logits(runtime):
         sizes = {"num_blocks": 2, "max_context": 16, "max_sequences": 2, "max_tokens": 8}
         runner = DecoderRunner(Source.open(tiny_llama), runtime, **sizes)
-        first = runner.forward([Chunk([1, 2, 3], 0, [1], 3), Chunk([4, 5, 6, 7, 8], 0, [0], 5)])
-        second = runner.forward([Chunk([8], 5, [0], 1), Chunk([9] * 5, 3, [1], 5)])
+        first = runner.forward([Chunk([1, 2, 3], 0, [[1]], 3), Chunk([4, 5, 6, 7, 8], 0, [[0]], 5)])
+        second = runner.forward([Chunk([8], 5, [[0]], 1), Chunk([9] * 5, 3, [[1]], 5)])
         return torch.cat([runner.logits(first), runner.logits(second)])
 
     expected = logits(runtime("reference", scheme, False))

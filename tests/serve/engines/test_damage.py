@@ -66,7 +66,7 @@ def test_a_lost_device_ends_a_text_engine(start, tiny_llama, monkeypatch):
         raise RuntimeError("CUDA error: an illegal memory access was encountered\nand advice")
 
     engine, _ = start(tiny_llama)
-    monkeypatch.setattr(engine._runner, "forward", fail)
+    monkeypatch.setattr(engine._executor.runner, "forward", fail)
     assert generate(engine, request("a", [1]))[0]["a"].error.code == "INTERNAL"
     monkeypatch.setattr(torch.cpu, "synchronize", fail)
     with pytest.raises(RuntimeLostError, match=r"device cpu is lost \(CUDA error.*encountered\)$"):

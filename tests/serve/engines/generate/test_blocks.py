@@ -7,8 +7,12 @@ def cache(pool, hashes):
     blocks = pool.acquire(len(hashes))
     for block, block_hash in zip(blocks, hashes, strict=True):
         pool.publish(block, block_hash)
-    pool.release(blocks)
+    pool.release(reversed(blocks))
     return blocks
+
+
+def lookup(pool, keys):
+    return [pool.cached[key] for key in keys if key in pool.cached]
 
 
 def test_a_hash_covers_the_tokens_their_order_and_all_before_them():
@@ -21,10 +25,11 @@ def test_a_hash_covers_the_tokens_their_order_and_all_before_them():
 def test_empty_blocks_go_first_then_the_tail_of_the_least_recently_used_prefix():
     pool = BlockPool(5)
     first, second = cache(pool, [b"a1", b"a2"]), cache(pool, [b"b1", b"b2"])
-    pool.release(pool.acquire(0, first))
+    pool.acquire(0, first)
+    pool.release(first)
     taken = pool.acquire(2)
-    assert pool.lookup([b"a1", b"a2"]) == first
-    assert pool.lookup([b"b1", b"b2"]) == second[:1]
+    assert lookup(pool, [b"a1", b"a2"]) == first
+    assert lookup(pool, [b"b1", b"b2"]) == second[:1]
     pool.check([taken])
 
 
@@ -32,19 +37,19 @@ def test_a_request_that_does_not_fit_takes_nothing():
     pool = BlockPool(3)
     cached = cache(pool, [b"a1", b"a2"])
     assert pool.acquire(2, cached) is None
-    assert pool.lookup([b"a1", b"a2"]) == cached
+    assert lookup(pool, [b"a1", b"a2"]) == cached
     pool.check([])
 
 
 def test_a_shared_block_is_free_only_when_its_last_holder_leaves():
     pool = BlockPool(1)
     cached = cache(pool, [b"a"])
-    one, other = pool.acquire(0, cached), pool.acquire(0, cached)
-    pool.release(one)
+    assert pool.acquire(0, cached) == pool.acquire(0, cached) == []
+    pool.release(cached)
     assert pool.acquire(1) is None
-    pool.release(other)
+    pool.release(cached)
     assert pool.acquire(1) == cached
-    assert pool.lookup([b"a"]) == []
+    assert lookup(pool, [b"a"]) == []
 
 
 def test_the_self_check_finds_a_leak_and_wrong_sharing():
@@ -52,5 +57,6 @@ def test_the_self_check_finds_a_leak_and_wrong_sharing():
     table = pool.acquire(2)
     with pytest.raises(RuntimeError, match="lost"):
         pool.check([])
+    pool.acquire(0, table)
     with pytest.raises(RuntimeError, match="unfinished block is shared"):
-        pool.check([table, pool.acquire(0, table)])
+        pool.check([table, table])

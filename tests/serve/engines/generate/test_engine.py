@@ -1,3 +1,4 @@
+import pickle
 import random
 
 import pytest
@@ -5,7 +6,8 @@ import torch
 
 from quant.events import Recompiled, Unwarmed, Warmed
 from quant.runners.decoder import BLOCK_SIZE
-from serve.engines.generate import compute
+from serve.engines.generate import executor
+from serve.engines.generate.device_sampler import sample_on_device
 from serve.engines.messages import TextLoad
 from serve.errors import FailedPrecondition, InvalidArgument, ServeError
 from tests.serve.engines.helpers import generate, of_type, request, warmed
@@ -102,6 +104,7 @@ def test_cancelling_frees_blocks_at_once_and_ends_the_updates(engine):
     assert engine.idle
     assert engine.load == TextLoad(0, 0, 0.0)
     assert engine.step()[0] == []
+    assert not engine._executor._samplers
 
 
 def test_a_request_that_is_sent_again_replaces_itself(engine):
@@ -109,6 +112,22 @@ def test_a_request_that_is_sent_again_replaces_itself(engine):
     engine.step()
     results, _ = generate(engine, request("a", prompt(2), max_tokens=3))
     assert len(results["a"].tokens) == 3
+
+
+def test_only_pickles_need_pass_between_scheduler_and_executor(engine, monkeypatch):
+    requests = [
+        request("a", prompt(20), temperature=1, frequency_penalty=1, prompt_logprobs=1),
+        request("b", prompt(3), generated=[4, 4], presence_penalty=2, logprobs=2),
+    ]
+    expected, execute = generate(engine, *requests)[0], engine._executor.execute
+
+    def copied(value):
+        data = pickle.dumps(value)
+        assert not any(name in data for name in (b"torch", b"numpy", b"Stream", b"Sequence"))
+        return pickle.loads(data)
+
+    monkeypatch.setattr(engine._executor, "execute", lambda step: copied(execute(copied(step))))
+    assert generate(engine, *requests)[0] == expected
 
 
 def test_a_bad_request_gets_the_numbers_and_disturbs_nobody(engine):
@@ -130,8 +149,11 @@ def test_a_bad_request_gets_the_numbers_and_disturbs_nobody(engine):
 @pytest.mark.parametrize("fault", ["not finite", "RuntimeError"])
 def test_a_fault_in_one_stream_fails_only_that_one(engine, monkeypatch, fault, on_device):
     others = [request("greedy", [1, 2]), request("seeded", [3, 4], temperature=1, logprobs=1)]
+    if on_device:  # The path of a GPU's logits works on any device.
+        monkeypatch.setattr(executor, "_sample", sample_on_device)
     expected, _ = generate(engine, *others)
-    forward, logits, poisoned = engine._runner.forward, engine._runner.logits, []
+    runner = engine._executor.runner
+    forward, logits, poisoned = runner.forward, runner.logits, []
 
     def faulty_forward(chunks):
         poisoned[:] = [index for index, chunk in enumerate(chunks) if chunk.tokens == [9, 9]]
@@ -145,10 +167,8 @@ def test_a_fault_in_one_stream_fails_only_that_one(engine, monkeypatch, fault, o
             result[poisoned, 5] = torch.nan
         return result
 
-    monkeypatch.setattr(engine._runner, "forward", faulty_forward)
-    monkeypatch.setattr(engine._runner, "logits", faulty_logits)
-    if on_device:  # The path of a GPU's logits works on any device.
-        monkeypatch.setattr(compute, "_read", compute._read_on_device)
+    monkeypatch.setattr(runner, "forward", faulty_forward)
+    monkeypatch.setattr(runner, "logits", faulty_logits)
     results, _ = generate(engine, others[0], request("bad", [9, 9]), others[1])
     error = results.pop("bad").error
     assert type(error) is ServeError

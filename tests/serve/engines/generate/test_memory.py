@@ -3,10 +3,12 @@ from dataclasses import replace
 import pytest
 
 from quant.errors import ModelError
+from serve.engines.generate.kv_cache import KvCacheSpec
 from serve.engines.generate.memory import GIB, MIB, Footprint, plan_memory
 
-SMALL = Footprint(140 * MIB, 32 * 1024, block_size=16, max_positions=8192, max_sequences=64)
-LARGE = Footprint(7 * GIB, 128 * 1024, block_size=16, max_positions=131072, max_sequences=64)
+FULL = KvCacheSpec(16, (0,), 256)
+SMALL = Footprint(140 * MIB, 32 * 1024, FULL, max_positions=8192, max_sequences=64)
+LARGE = Footprint(7 * GIB, 128 * 1024, FULL, max_positions=131072, max_sequences=64)
 
 
 def plan(model, limit, on_gpu=False, kv_cache=None, max_context=None):
@@ -34,6 +36,22 @@ def test_the_default_context_is_capped_to_the_cache():
 def test_the_default_cache_grows_to_hold_a_context_that_was_asked_for():
     result = plan(LARGE, 12 * GIB, max_context=32768)
     assert (result.kv_cache_bytes, result.max_context) == (4 * GIB, 32768)
+
+
+def test_a_window_lets_a_long_context_fit_where_it_did_not():
+    assert plan(LARGE, 12 * GIB, kv_cache=GIB).max_context == 8192
+    sliding = replace(LARGE, kv_spec=replace(FULL, windows=(4096,)))
+    assert plan(sliding, 12 * GIB, kv_cache=GIB).max_context == 131072
+    assert plan(sliding, 12 * GIB, kv_cache=GIB, max_context=100000).max_context == 100000
+
+    # Of 2,048 blocks, three sliding groups take 81 each for 1,024 + 256 tokens.
+    mixed = replace(sliding, kv_bytes_per_token=32 * 1024)
+    mixed = replace(mixed, kv_spec=replace(FULL, windows=(0, 1024, 1024, 1024)))
+    result = plan(mixed, 12 * GIB, kv_cache=GIB)
+    assert result.max_context == (2048 - 3 * 81) * 16
+    assert "(8,192 tokens, or more as windows slide)" in result.summary
+    with pytest.raises(ModelError, match=r"16 tokens need 2\.0 MiB"):
+        plan(mixed, 12 * GIB, kv_cache=MIB)
 
 
 def test_a_gpu_gives_half_of_what_is_left_and_ignores_small_changes():

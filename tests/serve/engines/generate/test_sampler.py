@@ -98,7 +98,6 @@ def test_no_end_token_comes_before_min_tokens():
     logits = np.float32([1, 2, 3])
     limited = Sampler(Sampling(max_tokens=9, seed=1, min_tokens=2), [0, 0], [], end_tokens={2, 7})
     assert [limited.choose(logits, position) for position in (2, 3, 4)] == [1, 1, 2]
-    assert not limited.argmax_only
 
 
 def test_repetition_penalty_matches_transformers():

@@ -5,24 +5,43 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve.engines.generate.blocks import BlockPool
-from serve.engines.generate.scheduler import Limits, Scheduler, Sequence
+from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec
+from serve.engines.generate.scheduler import Limits, Scheduler
+from serve.engines.generate.sequence import Sequence
+from serve.engines.generate.step import NewRequest
+from serve.engines.messages import Sampling
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class Simulation:
-    """Drives a scheduler as the engine does. A cache slot holds the prefix it was made from."""
+    """Stands for the engine and the executor. A cache slot holds all that it was made from."""
 
-    def __init__(self, num_blocks=256, block_size=4, max_sequences=8, max_tokens=256, **limits):
-        self.limits = Limits(block_size, max_sequences, max_tokens, **limits)
-        self.scheduler = Scheduler(BlockPool(num_blocks), self.limits)
+    def __init__(
+        self,
+        num_blocks=256,
+        block_size=4,
+        max_sequences=8,
+        max_tokens=256,
+        *,
+        buckets=(),
+        windows=(0,),
+        prefix_cache=True,
+    ):
+        self.spec = KvCacheSpec(block_size, windows, max_tokens)
+        self.limits = Limits(max_sequences, max_tokens, buckets)
+        self.scheduler = Scheduler(KvCacheManager(self.spec, num_blocks, prefix_cache), self.limits)
+        self.pool = self.scheduler.kv_cache.pool
         self.slots = {}
+        self.sequences = {}  # By id.
+        self.announced = set()
         self.wanted = {}  # Final lengths, in order of arrival.
         self.logits = {}
 
-    def add(self, prompt, new_tokens, scored=False):
-        sequence = Sequence(list(prompt), 0 if scored else len(prompt) - 1)
+    def add(self, prompt, new_tokens, scored=False, salt=b""):
+        sampling = Sampling(new_tokens, seed=0, prompt_logprobs=0 if scored else None)
+        sequence = Sequence(NewRequest(str(len(self.sequences)), list(prompt), [], sampling), salt)
+        self.sequences[sequence.id] = sequence
         self.wanted[sequence] = len(prompt) + new_tokens
         self.logits[sequence] = list(range(sequence.next_logit, self.wanted[sequence] - 1))
         self.scheduler.add(sequence)
@@ -32,9 +51,19 @@ class Simulation:
         del self.wanted[sequence]
         self.scheduler.remove(sequence)
 
-    def slot(self, sequence, position):
-        index, offset = divmod(position, self.limits.block_size)
-        return sequence.block_table[index], offset
+    def work(self, step):
+        return [(self.sequences[chunk.id], len(chunk.tokens)) for chunk in step.chunks]
+
+    def touched(self, chunk, writing):
+        """Each slot that the chunk's attention writes or reads, with what it should hold."""
+        sequence, size = self.sequences[chunk.id], self.spec.block_size
+        end = chunk.start + len(chunk.tokens)
+        for group, window in enumerate(self.spec.windows):
+            oldest = max(chunk.start - window + 1, 0) if window else 0
+            for position in range(chunk.start if writing else oldest, end):
+                block = chunk.block_tables[group][position // size - (end - 1) // size - 1]
+                content = group, sequence.salt, sequence.tokens[: position + 1]
+                yield (block, position % size), content
 
     def step(self):
         scheduler = self.scheduler
@@ -42,25 +71,32 @@ class Simulation:
         step = scheduler.schedule()
         assert [*scheduler.running, *scheduler.waiting] == list(self.wanted), "order of arrival"
         assert len(scheduler.running) <= self.limits.max_sequences
-        assert sum(count for _, count in step.work) <= self.limits.max_tokens
-        scheduled = dict(step.work)
-        assert len(scheduled) == len(step.work)
+        scheduled = dict(self.work(step))
+        assert len(scheduled) == len(step.chunks)
+        assert sum(scheduled.values()) <= self.limits.max_tokens
         assert not self.wanted or next(iter(self.wanted)) in scheduled, "the oldest advances"
         for spared in running[: len(running) - step.preemptions]:
             assert spared in scheduled or len(spared.tokens) - spared.num_computed > 1
+        for sequence in scheduler.running:
+            held = sum(len(table.blocks) for table in sequence.block_tables)
+            assert held <= self.spec.blocks_for(len(sequence.tokens))
 
-        for sequence, count in step.work:
-            assert 0 < count <= len(sequence.tokens) - sequence.num_computed
-            for position in range(sequence.num_computed, sequence.num_computed + count):
-                self.slots[self.slot(sequence, position)] = sequence.tokens[: position + 1]
-        for sequence, count in step.work:
-            end = sequence.num_computed + count
-            for position in range(end):
-                assert self.slots[self.slot(sequence, position)] == sequence.tokens[: position + 1]
-            assert sequence.next_logit >= sequence.num_computed, "a hit skipped needed logits"
-            for position in range(sequence.next_logit, end):
+        new = {request.id for request in step.new_requests}
+        assert self.announced >= set(step.finished) and not self.announced & new
+        self.announced = self.announced - set(step.finished) | new
+        assert {each.id for each in scheduled} <= self.announced <= {e.id for e in self.wanted}
+
+        for chunk in step.chunks:
+            self.slots.update(self.touched(chunk, writing=True))
+        for chunk, sequence in zip(step.chunks, scheduled, strict=True):
+            end = chunk.start + len(chunk.tokens)
+            assert chunk.tokens and chunk.tokens == sequence.tokens[sequence.num_computed : end]
+            for slot, content in self.touched(chunk, writing=False):
+                assert self.slots[slot] == content
+            assert chunk.num_logits <= len(chunk.tokens), "a hit skipped needed logits"
+            for position in range(end - chunk.num_logits, end):
                 assert self.logits[sequence].pop(0) == position
-            scheduler.advance(sequence, count)
+            scheduler.advance(sequence, len(chunk.tokens))
             if end == len(sequence.tokens):
                 sequence.tokens.append(sum(sequence.tokens) % 2)
                 if len(sequence.tokens) == self.wanted[sequence]:
@@ -76,43 +112,41 @@ class Simulation:
         while self.wanted:
             steps.append(self.step())
             assert len(steps) <= most_steps
-        assert self.scheduler.pool.num_free == self.scheduler.pool.num_blocks
+        assert self.pool.num_free == self.pool.num_blocks
         return steps
 
 
 def sizes(steps):
-    return [sum(count for _, count in step.work) for step in steps]
+    return [sum(len(chunk.tokens) for chunk in step.chunks) for step in steps]
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=400)
 @given(
     seed=st.integers(0, 2**32),
-    num_blocks=st.integers(2, 24),
+    context=st.integers(2, 60),
+    spare_blocks=st.integers(0, 12),
+    windows=st.sampled_from([(0,), (5,), (1,), (0, 8), (0, 3, 3), (2, 7)]),
     block_size=st.sampled_from([1, 2, 4]),
     max_sequences=st.integers(1, 6),
-    spare_tokens=st.integers(0, 58),
+    spare_tokens=st.sampled_from([0, 1, 2, 5, 20, 58]),
     buckets=st.sampled_from([(), (1, 4, 32, 64)]),
     prefix_cache=st.booleans(),
 )
 def test_no_block_is_leaked_or_shared_wrongly_and_no_request_starves(
-    seed, num_blocks, block_size, max_sequences, spare_tokens, buckets, prefix_cache
+    seed, context, spare_blocks, windows, block_size, max_sequences, spare_tokens, **options
 ):
-    rng = random.Random(seed)
+    rng, max_tokens = random.Random(seed), max_sequences + spare_tokens
+    num_blocks = KvCacheSpec(block_size, windows, max_tokens).blocks_for(context) + spare_blocks
     simulation = Simulation(
-        num_blocks,
-        block_size,
-        max_sequences,
-        max_sequences + spare_tokens,
-        buckets=buckets,
-        prefix_cache=prefix_cache,
+        num_blocks, block_size, max_sequences, max_tokens, windows=windows, **options
     )
-    context = num_blocks * block_size
     stems = [rng.choices([0, 1], k=context) for _ in range(2)]
     for _ in range(40):
         while rng.random() < 0.3:
             length = rng.randint(1, rng.randint(1, context - 1))
             prompt = [*rng.choice(stems)[: length - 1], rng.randrange(3)]
-            simulation.add(prompt, rng.randint(1, context - length), scored=rng.random() < 0.2)
+            scored, salt = rng.random() < 0.2, rng.choice([b"", b"", b"other"])
+            simulation.add(prompt, rng.randint(1, context - length), scored, salt)
         if simulation.wanted and rng.random() < 0.1:
             simulation.remove(rng.choice(list(simulation.wanted)))
         simulation.step()
@@ -124,7 +158,7 @@ def test_a_long_prompt_is_chunked_and_does_not_pause_a_stream():
     talker = simulation.add([1], 20)
     simulation.step()
     reader = simulation.add(range(40), 1)
-    assert [simulation.step().work for _ in range(3)] == [
+    assert [simulation.work(simulation.step()) for _ in range(3)] == [
         [(talker, 1), (reader, count)] for count in (15, 15, 10)
     ]
 
@@ -146,7 +180,7 @@ def test_a_repeated_prompt_is_computed_only_from_its_last_block():
     for scored, expected in [(False, 16), (False, 4), (True, 16)]:
         sequence = simulation.add(range(16), 1, scored)
         (step,) = simulation.finish()
-        assert step.work == [(sequence, expected)]
+        assert simulation.work(step) == [(sequence, expected)]
         assert step.prefix_hit_tokens == sequence.num_cached == 16 - expected
 
 
@@ -155,9 +189,41 @@ def test_the_youngest_is_preempted_and_resumes_from_its_cached_blocks():
     old, young = simulation.add([2] * 4, 8), simulation.add([3] * 4, 8)
     steps = simulation.finish()
     (preempting,) = (step for step in steps if step.preemptions)
-    assert preempting.work == [(old, 1)]
-    assert steps[8].work == [(young, 1)]
+    assert simulation.work(preempting) == [(old, 1)]
+    assert simulation.work(steps[8]) == [(young, 1)]
     assert sum(step.prefix_hit_tokens for step in steps) == 0, "its own blocks are no hit"
+
+
+def test_only_sequences_with_the_same_salt_share_blocks():
+    simulation = Simulation()
+    for salt, expected in [(b"", 0), (b"a", 0), (b"b", 0), (b"a", 8)]:
+        sequence = simulation.add(range(9), 1, salt=salt)
+        simulation.finish()
+        assert sequence.num_cached == expected
+
+
+def test_a_sliding_group_holds_only_its_window_and_a_step_of_a_long_prompt():
+    simulation = Simulation(num_blocks=50 + 5, max_tokens=8, windows=(0, 8))
+    sequence = simulation.add(range(198), 2)
+    simulation.step()
+    assert [len(table.blocks) for table in sequence.block_tables] == [50, 5]
+    assert not any(step.preemptions for step in simulation.finish())
+
+
+def test_a_hit_needs_only_the_blocks_in_the_window_before_it():
+    def hit(prompt, windows, num_blocks):
+        simulation = Simulation(num_blocks, max_tokens=8, windows=windows)
+        simulation.add(range(101), 1)
+        simulation.finish()
+        sequence = simulation.add(prompt, 1)
+        simulation.finish()
+        return sequence.num_cached
+
+    longer, branching = range(104), [*range(50), 0]
+    for windows, tight in [((8,), 6), ((0, 8), 32)]:
+        assert hit(longer, windows, tight) == 100
+        assert hit(branching, windows, tight) == 0, "its window's blocks were evicted"
+        assert hit(branching, windows, 256) == 48, "freed blocks stay cached while there is room"
 
 
 def test_the_scheduler_imports_no_torch():

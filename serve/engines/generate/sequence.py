@@ -1,0 +1,33 @@
+"""A request as the scheduler sees it."""
+
+from dataclasses import dataclass
+
+from serve.engines.generate.step import NewRequest
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """A sequence's blocks in one KV group."""
+
+    window: int  # The group's; 0 is none.
+    first: int  # Blocks before these, which have left the window.
+    blocks: list[int]
+
+
+class Sequence:
+    """The tokens of one request so far, and how many of them the KV cache holds."""
+
+    def __init__(self, request: NewRequest, salt: bytes = b"") -> None:
+        """`salt` stands for all but its tokens that shapes its keys and values. Only sequences with
+        the same one share blocks."""
+        self.id, self.request, self.salt = request.id, request, salt
+        self.tokens = [*request.prompt, *request.generated]
+        # A resumed request sent its prompt's log-probabilities with its first token.
+        self.scores_prompt = request.sampling.prompt_logprobs is not None and not request.generated
+        # The first position whose logits are still needed. A prefix hit stops short of it.
+        self.next_logit = 0 if self.scores_prompt else len(self.tokens) - 1
+        self.num_computed = 0
+        self.block_tables: list[BlockTable] = []  # One for each KV group, while it runs.
+        self.block_hashes: list[bytes] = []
+        # Tokens that the prefix cache supplied when it was first admitted.
+        self.num_cached: int | None = None

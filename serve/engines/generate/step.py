@@ -1,0 +1,56 @@
+"""What the scheduler and the executor tell each other.
+
+These are plain picklable values: no tensor, and nothing that either side goes on changing.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from serve.engines.messages import Logprob, Sampling
+from serve.errors import ServeError
+
+
+@dataclass(frozen=True, slots=True)
+class NewRequest:
+    """All that the executor needs of a request. It is sent once, and outlasts preemption."""
+
+    id: str
+    prompt: list[int]
+    generated: list[int]  # On another replica.
+    sampling: Sampling
+    end_tokens: frozenset[int] = frozenset()
+
+
+class ScheduledChunk(NamedTuple):
+    """The tokens of one request that a step computes."""
+
+    id: str
+    tokens: list[int]
+    start: int  # The position of the first.
+    # In each KV group, the blocks from the start of its window to the last of these tokens.
+    block_tables: list[list[int]]
+    num_logits: int  # How many of its last tokens need logits.
+
+
+@dataclass(slots=True)
+class SchedulerOutput:
+    """One step. The executor must get every one, in order, even if it has no chunks."""
+
+    finished: list[str] = field(default_factory=list)  # A new request may reuse one of these ids.
+    new_requests: list[NewRequest] = field(default_factory=list)
+    chunks: list[ScheduledChunk] = field(default_factory=list)
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    token: int | None = None  # None until the request has caught up with its tokens.
+    logprob: Logprob | None = None
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    error: ServeError | None = None
+
+
+@dataclass(slots=True)
+class StepResult:
+    chunks: list[ChunkResult]  # In the order of the step's.
