@@ -35,7 +35,7 @@ def compare(board: Scoreboard, model: str) -> None:
         torch.no_grad(),
     ):
         timed_guards = partial(guards, source=Source.open(model))
-        for trap in (graph_break, timed_guards, subclasses, unfused_product, new_shape):
+        for trap in (graph_break, timed_guards, subclasses, unfused_matmul, new_shape):
             torch.compiler.reset()  # Or stock calls would also try the graphs of earlier traps.
             trap(board)
 
@@ -91,13 +91,13 @@ def subclasses(board: Scoreboard) -> None:
     board.race(work, "µs", {STOCK: _timed(stock, x, 1e6), OURS: _timed(ours, x, 1e6)})
 
 
-def unfused_product(board: Scoreboard) -> None:
+def unfused_matmul(board: Scoreboard) -> None:
     x = torch.randn(TOKENS, WIDTH)
     stock, ours = (
         _stock(nn.Sequential(nn.Linear(WIDTH, HIDDEN))),
         _ours(nn.Linear(WIDTH, HIDDEN)),
     )
-    work = f"4. A product of {TOKENS}×{WIDTH} by {WIDTH}×{HIDDEN}, scaled"
+    work = f"4. A matmul of {TOKENS}×{WIDTH} by {WIDTH}×{HIDDEN}, scaled"
     board.race(work, "µs", {STOCK: _timed(stock, x, 1e6), OURS: _timed(ours, x, 1e6)})
 
 

@@ -117,6 +117,7 @@ class Backend(ABC):
     device = torch.device("cpu")
     dtype = torch.float32  # Of the values between operators.
     captures = False  # Whether its operators can be replayed as a CUDA graph.
+    lowers = False  # Whether a graph of its operators can be lowered to a program.
 
     def __repr__(self) -> str:
         return f"{self.name} ({self.instruction_set})"

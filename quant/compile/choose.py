@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from quant.backends.native.backend import NativeBackend
 from quant.compile.graphs import Compilation, Graphs
 from quant.compile.programs import ProgramGraphs
 from quant.sealed import SealedFolder
@@ -19,7 +18,7 @@ def graphs_for(
 ) -> Graphs:
     """`row_inputs` is as in ProgramGraphs. Only the built-in models can promise that, and only
     their code is part of the cache's key, so a user's module is traced for each bucket."""
-    if row_inputs and isinstance(compilation.backend, NativeBackend):
+    if row_inputs and compilation.backend.lowers:
         return ProgramGraphs(modules, compilation, cache, buckets, row_inputs)
     # These import torch's compiler, which takes seconds.
     from quant.compile.cuda_graphs import CudaGraphs

@@ -67,7 +67,7 @@ class DecoderRunner:
         self.weight_bytes = parts.weight_bytes
         # A program or a CUDA graph takes the whole step. Otherwise one more graph to enter costs
         # more than the embedding's Python.
-        self._whole = runtime.backend.captures or runtime.backend.name == "native"
+        self._whole = runtime.backend.captures or runtime.backend.lowers
         chain = [self._embed] * self._whole + ranges
         self._body = runtime.compile(chain, cache, self.token_buckets, row_inputs=2)
         self._head = runtime.compile([head], cache, self.head_buckets, row_inputs=1)

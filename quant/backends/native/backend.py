@@ -80,6 +80,7 @@ class NativePagedAttention(PagedAttention):
 class NativeBackend(Backend):
     name = "native"
     formats = FORMATS
+    lowers = True
 
     def __init__(self, cache_dir: Path, instruction_set: str | None = None) -> None:
         best = build.runnable(system.architecture(), system.cpu_features())[0]
