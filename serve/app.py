@@ -12,8 +12,9 @@ import prometheus_client
 import uvloop
 
 from serve import logs, tracing
-from serve.cluster.control.connection import Connection, in_thread
+from serve.cluster.control.connection import Connection
 from serve.cluster.embedded.node import LocalNode
+from serve.cluster.threads import in_thread
 from serve.config import Config
 from serve.frontend.catalog import Catalog
 from serve.frontend.server import Listeners

@@ -2,17 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from quant.events import Event
 from serve.cluster.status import ModelKind, ModelStatus, ReplicaStatus
-from serve.engines.messages import Row, StepStats, TextUpdate
-from serve.errors import ServeError
+from serve.engines.messages import StepStats, TextUpdate
 from serve.settings import ModelSettings
 
 NAMESPACE = "warmserve"
-
-Body = TypeVar("Body")
 
 
 class ReplicaLost(Exception):
@@ -40,22 +36,6 @@ class LogLine:
     message: str
     model: str
     replica: str = ""
-
-
-@dataclass(slots=True)
-class Reply(Generic[Body]):
-    """From a replica to a frontend."""
-
-    body: Body
-    events: list[ReplicaEvent]
-    backlog: int  # Rows or streams that the replica holds, for all frontends.
-
-
-@dataclass(slots=True)
-class BatchResult:
-    rows: list[Row | ServeError]
-    queue_seconds: float
-    compute_seconds: float
 
 
 @dataclass(frozen=True)

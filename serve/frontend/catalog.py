@@ -8,8 +8,6 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ray.exceptions import RayError
-
 from serve.cluster.control.connection import Connection
 from serve.cluster.messages import Order, VersionView, View, version_key
 from serve.cluster.routing.batching import Batcher, BatchReply
@@ -218,10 +216,7 @@ class Catalog:
     async def _call(self, method: str, *args: object) -> Any:
         if self._connection is None:
             raise Unavailable("the server is starting")
-        try:
-            return await self._connection.call(method, *args)
-        except RayError as error:
-            raise Unavailable(f"the controller is lost: {' '.join(str(error).split())}") from None
+        return await self._connection.call(method, *args)
 
     async def _catch_up(self, stamp: int) -> None:
         while self._stamp < stamp:

@@ -6,39 +6,21 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import AuthenticationError, RayTaskError
+from ray.exceptions import AuthenticationError, RayError, RayTaskError
 
 from serve.cluster.clock import clock
 from serve.cluster.control.controller import Controller
 from serve.cluster.messages import NAMESPACE
-from serve.errors import FailedPrecondition, ServeError
+from serve.cluster.threads import in_thread
+from serve.errors import FailedPrecondition, ServeError, Unavailable
 
 CONTROLLER_NAME = "controller"
 PROBE_SECONDS = 2.0
-
-Result = TypeVar("Result")
-
-
-async def in_thread(function: Callable[..., Result], *args: object) -> Result:
-    """Like `asyncio.to_thread`, but a call that never returns cannot keep the process alive."""
-    future: Future[Result] = Future()
-    future.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            future.set_result(function(*args))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return await asyncio.wrap_future(future)
 
 
 class Connection:
@@ -64,10 +46,10 @@ class Connection:
         """Call the controller. The call waits for, and is sent again after, a restart."""
         try:
             return await getattr(self._controller, method).remote(*args)
-        except RayTaskError as error:
-            if isinstance(error.cause, ServeError):
+        except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, ServeError):
                 raise error.cause from None
-            raise
+            raise Unavailable(f"the controller is lost: {' '.join(str(error).split())}") from None
 
     async def close(self) -> None:
         self._closed.set()

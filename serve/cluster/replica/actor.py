@@ -1,8 +1,7 @@
 """The replica actor: one engine on a compute thread of its own.
 
-Ray calls its methods on a pool of threads, which costs less for each call than an event loop. A
-frontend on the same machine calls them through `unix_socket`. Large arguments and replies are bytes,
-which Ray passes as they are.
+Ray calls its methods on a pool of threads, which costs less for each call than an event loop.
+Frontends call only `handle`, through Ray or through the replica's Unix socket.
 """
 
 import gc
@@ -19,13 +18,14 @@ import ray
 from quant.errors import QuantError, RuntimeLostError
 from quant.options import default_cache_dir
 from quant.system import has_nvidia_gpu, throttled_seconds
-from serve.cluster.messages import Description, ReplicaLost, ReplicaSpec, Reply, Report
+from serve.cluster.messages import Description, ReplicaLost, ReplicaSpec, Report
 from serve.cluster.replica.hosting import host_engine
 from serve.cluster.replica.journal import Journal, drain
 from serve.cluster.replica.watchdog import Watchdog
 from serve.cluster.replica.workers import BatchWorker, TextWorker
 from serve.cluster.status import KINDS, ReplicaStatus
-from serve.cluster.transport import unix_socket
+from serve.cluster.transport import calls, unix_socket
+from serve.cluster.transport.base import encode
 from serve.engines.messages import TextCard
 from serve.errors import ServeError
 from serve.settings import ModelSettings
@@ -62,43 +62,15 @@ class Replica:
         self._watchdog: Watchdog | None = None
         self._worker: BatchWorker | TextWorker | None = None
         self._replied_at = 0.0
-        self._endpoint: unix_socket.Endpoint | None = None
+        self._endpoint: calls.Endpoint | None = None
         self._listening = threading.Lock()
         threading.Thread(target=self._compute, name="compute", daemon=True).start()
 
     # Called by frontends, once the replica is ready.
 
-    def ping(self) -> None:
-        """Fails if the replica is lost already, so that no request gets the blame for that."""
-        assert self._engine is not None
-        try:
-            self._engine.check()
-        except RuntimeLostError as error:
-            self._journal.fail(str(error))
-        if self._journal.error:
-            raise ReplicaLost(self._journal.error)
-
-    def listen(self) -> unix_socket.Endpoint | None:
-        """For `Shortcut.open`. There is no socket until a frontend asks for one through Ray."""
-        with self._listening:
-            self._endpoint = self._endpoint or unix_socket.listen(self)
-            return self._endpoint
-
-    def run(self, key: str, rows: bytes) -> bytes:
-        assert isinstance(self._worker, BatchWorker)
-        return self._reply(self._worker.run(key, pickle.loads(rows)))
-
-    def drop(self, key: str, rows: range) -> None:
-        assert isinstance(self._worker, BatchWorker)
-        self._worker.drop(key, rows)
-
-    def submit(self, session: str, changes: bytes) -> None:
-        assert isinstance(self._worker, TextWorker)
-        self._worker.submit(session, *pickle.loads(changes))
-
-    def poll(self, session: str) -> bytes:
-        assert isinstance(self._worker, TextWorker)
-        return self._reply(self._worker.poll(session))
+    def handle(self, message: bytes) -> bytes:
+        """Answers one of `calls`. A frontend takes any error as the loss of the replica."""
+        return encode(self._answer(pickle.loads(message)))
 
     # Called by the controller.
 
@@ -126,11 +98,39 @@ class Replica:
         events = drain(journal.events) if idle or error else []
         return Report(serial, status, events, journal.take_lines(), error)
 
-    def _reply(self, body: object) -> bytes:
+    def _answer(self, call: object) -> object:
+        match call, self._worker:
+            case calls.RunBatch(key, rows), BatchWorker() as batches:
+                return self._reply(batches.run(key, rows))
+            case calls.DropRows(key, span), BatchWorker() as batches:
+                batches.drop(key, span)
+            case calls.SubmitStreams(session, requests, cancels), TextWorker() as streams:
+                streams.submit(session, requests, cancels)
+            case calls.PollStreams(session), TextWorker() as streams:
+                return self._reply(streams.poll(session))
+            case calls.Ping(), _:
+                self._check()
+            case calls.Listen(), _:
+                with self._listening:
+                    self._endpoint = self._endpoint or unix_socket.listen(self.handle)
+                    return self._endpoint
+            case _:
+                raise TypeError(f"{self._spec.id} takes no {type(call).__name__}")
+        return None
+
+    def _reply(self, body: object) -> calls.Reply[object]:
         assert self._worker is not None
         self._replied_at = time.monotonic()
-        reply = Reply(body, drain(self._journal.events), self._worker.backlog)
-        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+        return calls.Reply(body, drain(self._journal.events), self._worker.backlog)
+
+    def _check(self) -> None:
+        assert self._engine is not None
+        try:
+            self._engine.check()
+        except RuntimeLostError as error:
+            self._journal.fail(str(error))
+        if self._journal.error:
+            raise ReplicaLost(self._journal.error)
 
     def _compute(self) -> None:
         try:

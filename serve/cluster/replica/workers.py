@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from serve.cluster.clock import clock
-from serve.cluster.messages import BatchRan, BatchResult, ReplicaLost, merge_update
+from serve.cluster.messages import BatchRan, ReplicaLost, merge_update
 from serve.cluster.replica.journal import Journal, drain
+from serve.cluster.transport.calls import BatchResult
 from serve.engines.messages import Row, TextLoad, TextRequest, TextUpdate
 from serve.errors import DeadlineExceeded, ServeError
 
@@ -35,8 +36,6 @@ class _Job:
 class BatchWorker:
     """Runs the batches of all frontends, in order of arrival."""
 
-    load = None
-
     def __init__(self, engine: "BatchEngine", journal: Journal) -> None:
         self.busy_since: float | None = None
         self._engine = engine
@@ -56,7 +55,6 @@ class BatchWorker:
         return result
 
     def drop(self, key: str, rows: range) -> None:
-        """Skip these rows of a batch, unless it has begun or has yet to arrive."""
         if job := self._jobs.get(key):
             job.dropped.update(rows)
 
@@ -157,26 +155,20 @@ class TextWorker:
                 with self._lock:
                     self._work.wait_for(lambda: self._inbox)
             self.busy_since = clock.now()
-            updates = self._admit()
+            self._admit()
+            updates: list[TextUpdate] = []
             if not engine.idle:
-                stepped, stats = engine.step()
+                updates, stats = engine.step()
                 self._journal.events.append(stats)
-                updates += stepped
             self.load = engine.load
             self._post(updates)
 
-    def _admit(self) -> list[TextUpdate]:
-        """Pass the inbox to the engine. Returns the last updates of requests that it refuses."""
-        refused = []
+    def _admit(self) -> None:
         for item in drain(self._inbox):
             if isinstance(item, str):
                 self._engine.cancel(item)
-                continue
-            try:
+            else:
                 self._engine.add(item)
-            except ServeError as error:
-                refused.append(TextUpdate(item.id, error=error))
-        return refused
 
     def _post(self, updates: list[TextUpdate]) -> None:
         with self._lock:

@@ -3,15 +3,16 @@
 import asyncio
 import itertools
 import logging
-import pickle
 import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from serve.cluster.messages import BatchResult, ReplicaLost
-from serve.cluster.routing.pool import Link, Pool
+from serve.cluster.messages import ReplicaLost
+from serve.cluster.routing.link import Link
+from serve.cluster.routing.pool import Pool
+from serve.cluster.transport.calls import DropRows, Ping, RunBatch
 from serve.engines.messages import Row
 from serve.errors import FailedPrecondition, ServeError, Unavailable
 from serve.metrics.models import ModelMetrics
@@ -81,7 +82,7 @@ class Batcher:
             piece.reply.cancel()
             if piece.sent is not None:
                 link, key, rows = piece.sent
-                link.tell("drop", key, rows)
+                link.tell(DropRows(key, rows))
             elif piece in self._queue:
                 self._queue.remove(piece)
                 self._count(-len(piece.rows))
@@ -136,7 +137,7 @@ class Batcher:
         reached = False
         try:
             if alone:  # A replica that was dead already must not count against it.
-                await link.call("ping")
+                await link.call(Ping())
             reached = link.connected
             await self._exchange(link, [piece for piece in pieces if not piece.reply.done()])
         except ReplicaLost:
@@ -158,13 +159,12 @@ class Batcher:
             rows += piece.rows
         sent_at = time.monotonic()
         try:
-            message = await link.call("run", key, pickle.dumps(rows, pickle.HIGHEST_PROTOCOL))
+            result = await link.fetch(RunBatch(key, rows))
         finally:
             for piece in pieces:
                 piece.sent = None
-        result: BatchResult = link.unpack(message)
-        there = result.queue_seconds + result.compute_seconds
-        transport = max(0.0, time.monotonic() - sent_at - there)
+        on_replica = result.queue_seconds + result.compute_seconds
+        transport = max(0.0, time.monotonic() - sent_at - on_replica)
         for piece, span in zip(pieces, spans, strict=True):
             outputs = result.rows[span.start : span.stop]
             good = [output for output in outputs if not isinstance(output, ServeError)]

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import pickle
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
@@ -11,7 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from serve.cluster.messages import ReplicaLost, merge_update
-from serve.cluster.routing.pool import Link, Pool
+from serve.cluster.routing.link import Link
+from serve.cluster.routing.pool import Pool
+from serve.cluster.transport.calls import Ping, PollStreams, SubmitStreams
 from serve.engines.messages import TextRequest, TextUpdate
 from serve.errors import FailedPrecondition
 from serve.metrics.models import ModelMetrics
@@ -97,16 +98,16 @@ class _Channel:
         """One call at a time, so that a cancellation cannot overtake its request."""
         try:
             while self._requests or self._cancels:
-                changes = pickle.dumps((list(self._requests.values()), self._cancels))
+                changes = SubmitStreams(self._session, list(self._requests.values()), self._cancels)
                 self._requests, self._cancels = {}, []
-                await self._link.call("submit", self._session, changes)
+                await self._link.call(changes)
         except ReplicaLost:
             self._break()
 
     async def _poll(self) -> None:
         try:
             while self._streams:
-                for update in self._link.unpack(await self._link.call("poll", self._session)):
+                for update in await self._link.fetch(PollStreams(self._session)):
                     if stream := self._streams.get(update.id):
                         stream.put(update)
                         if update.finish_reason or update.error:
@@ -184,7 +185,7 @@ class Streams:
             link = await self._pool.pick()
             with suppress(ReplicaLost):
                 if verify:  # A replica that was dead already must not count against the stream.
-                    await link.call("ping")
+                    await link.call(Ping())
                 return link
 
     def _channel(self, link: Link) -> _Channel:

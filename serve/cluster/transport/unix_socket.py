@@ -18,10 +18,11 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from serve.cluster.messages import ReplicaLost
+from serve.cluster.transport.base import PendingAnswer, Transport
+from serve.cluster.transport.calls import Endpoint
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +33,11 @@ _GREETING_SECONDS = 10.0
 _LENGTH = struct.Struct("=Q")
 _CREDENTIALS = struct.Struct("=iII")  # The process, its user and its group.
 
-
-@dataclass(frozen=True)
-class Endpoint:
-    address: str
-    caller_secret: bytes = field(repr=False)
-    # Anyone can see the address, and take it once the replica has died.
-    listener_secret: bytes = field(repr=False)
+Handler = Callable[[bytes], bytes]
 
 
-def listen(target: object) -> Endpoint | None:
-    """Lets those who have the endpoint use the methods of `target`. None but on Linux."""
+def listen(handle: Handler) -> Endpoint | None:
+    """The replica's end: `handle` answers those who have the endpoint. None but on Linux."""
     if sys.platform != "linux":
         return None
     address = f"\0warmserve-{secrets.token_hex(16)}"
@@ -56,7 +51,7 @@ def listen(target: object) -> Endpoint | None:
             while True:
                 connection, _ = listener.accept()
                 if _same_user(connection):
-                    _spawn(_answer, connection, endpoint, target)
+                    _spawn(_answer, connection, endpoint, handle)
                 else:
                     connection.close()
 
@@ -65,10 +60,10 @@ def listen(target: object) -> Endpoint | None:
 
 
 def _spawn(function: Callable[..., None], *args: object) -> None:
-    threading.Thread(target=function, args=args, name="shortcut", daemon=True).start()
+    threading.Thread(target=function, args=args, name="unix-socket", daemon=True).start()
 
 
-def _answer(connection: socket.socket, endpoint: Endpoint, target: object) -> None:
+def _answer(connection: socket.socket, endpoint: Endpoint, handle: Handler) -> None:
     """Hangs up if a call fails, which the caller takes as the loss of the replica."""
     with connection, connection.makefile("rb") as calls:
         try:
@@ -78,8 +73,7 @@ def _answer(connection: socket.socket, endpoint: Endpoint, target: object) -> No
             connection.settimeout(None)
             connection.sendall(endpoint.listener_secret)
             while header := calls.read(_LENGTH.size):
-                method, args = pickle.loads(calls.read(*_LENGTH.unpack(header)))
-                connection.sendall(_frame(getattr(target, method)(*args)))
+                connection.sendall(_frame(handle(calls.read(*_LENGTH.unpack(header)))))
         except (OSError, EOFError, pickle.UnpicklingError, ReplicaLost):
             pass  # The caller has gone, or the replica has given it up.
         except Exception:
@@ -91,101 +85,116 @@ def _same_user(connection: socket.socket) -> bool:
     return _CREDENTIALS.unpack(peer)[1] == os.geteuid()
 
 
-def _frame(message: object) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(body)) + body
+def _frame(message: bytes) -> bytes:
+    return _LENGTH.pack(len(message)) + message
 
 
-class Shortcut:
-    """The caller's end, made by `Shortcut.open`. Any failure is an OSError."""
+class UnixSocketTransport(Transport):
+    """The frontend's end."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    name = "a local socket"
+
+    def __init__(self, replica_id: str, endpoint: Endpoint) -> None:
+        super().__init__(replica_id)
         self._endpoint = endpoint
-        self._idle: list[_Line] = []
-        self._lines: set[_Line] = set()
-        self._closed = False
+        self._connections: set[_Connection] = set()
+        self._idle: list[_Connection] = []
+        self._connecting: set[asyncio.Task[None]] = set()
 
     @classmethod
-    async def open(cls, endpoint: Endpoint | None) -> "Shortcut | None":
+    async def open(cls, replica_id: str, endpoint: Endpoint) -> Self | None:
         """None if `endpoint` is on another machine, in another container or another user's."""
-        if endpoint is not None and sys.platform == "linux":
+        if sys.platform == "linux":
             with suppress(OSError):
-                shortcut = cls(endpoint)
-                shortcut._idle.append(await shortcut._connect())
-                return shortcut
+                transport = cls(replica_id, endpoint)
+                transport._idle.append(await transport._connect())
+                return transport
         return None
 
-    def call(self, method: str, *args: object) -> asyncio.Future[Any]:
-        message = _frame((method, args))
-        if self._idle:
-            return self._idle.pop().ask(message)
-        return asyncio.ensure_future(self._ask_anew(message))
-
     def close(self) -> None:
-        self._closed = True
-        for line in self._lines:
-            line.transport.abort()
+        super().close()
+        for connection in self._connections:
+            connection.stream.abort()
 
-    def _keep(self, line: "_Line") -> None:
-        if len(self._idle) < MAX_IDLE:
-            self._idle.append(line)
+    def _send(self, message: bytes, answer: PendingAnswer) -> None:
+        if self._idle:
+            self._idle.pop().send(message, answer)
         else:
-            self._lines.remove(line)
-            line.transport.close()
+            task = self._loop.create_task(self._connect_and_send(message, answer))
+            self._connecting.add(task)
+            task.add_done_callback(self._connecting.discard)
 
-    async def _ask_anew(self, message: bytes) -> Any:
-        return await (await self._connect()).ask(message)
-
-    async def _connect(self) -> "_Line":
-        loop, endpoint = asyncio.get_running_loop(), self._endpoint
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    async def _connect_and_send(self, message: bytes, answer: PendingAnswer) -> None:
         try:
-            connection.connect(endpoint.address)  # A Unix socket answers at once.
-            if not _same_user(connection):
+            (await self._connect()).send(message, answer)
+        except OSError as error:
+            self._fail(error)
+
+    async def _connect(self) -> "_Connection":
+        endpoint = self._endpoint
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            sock.connect(endpoint.address)  # A Unix socket answers at once.
+            if not _same_user(sock):
                 raise PermissionError("another user holds the socket")
-            connection.sendall(endpoint.caller_secret)  # So few bytes travel in one piece.
-            shown = await loop.sock_recv(connection, _SECRET_BYTES)
+            sock.sendall(endpoint.caller_secret)  # So few bytes travel in one piece.
+            shown = await self._loop.sock_recv(sock, _SECRET_BYTES)
             if not secrets.compare_digest(shown, endpoint.listener_secret):
                 raise PermissionError("the socket is not the replica's")
         except BaseException:
-            connection.close()
+            sock.close()
             raise
-        _, line = await loop.create_unix_connection(lambda: _Line(self._keep), sock=connection)
-        self._lines.add(line)
-        if self._closed:
-            line.transport.abort()
-        return line
+        connection = _Connection(self._received, self._fail)
+        await self._loop.create_unix_connection(lambda: connection, sock=sock)
+        self._connections.add(connection)
+        if self.closed:
+            connection.stream.abort()
+        return connection
 
-
-class _Line(asyncio.Protocol):
-    transport: asyncio.Transport
-
-    def __init__(self, on_idle: Callable[["_Line"], None]) -> None:
-        self._on_idle = on_idle
-        self._received = bytearray()
-        self._answer: asyncio.Future[Any] | None = None
-
-    def ask(self, message: bytes) -> asyncio.Future[Any]:
-        answer = self._answer = asyncio.get_running_loop().create_future()
-        if self.transport.is_closing():
-            self.connection_lost(None)
+    def _received(self, connection: "_Connection", answer: PendingAnswer, body: memoryview) -> None:
+        if len(self._idle) < MAX_IDLE:
+            self._idle.append(connection)
         else:
-            self.transport.write(message)
-        return answer
+            self._connections.remove(connection)
+            connection.stream.close()
+        self._resolve(answer, body)
+
+
+class _Connection(asyncio.Protocol):
+    """Carries one call at a time. Its loss is a failure only when a call needs it."""
+
+    stream: asyncio.Transport
+
+    def __init__(
+        self,
+        on_answer: Callable[["_Connection", PendingAnswer, memoryview], None],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self._on_answer = on_answer
+        self._on_failure = on_failure
+        self._buffer = bytearray()
+        self._answer: PendingAnswer | None = None
+
+    def send(self, message: bytes, answer: PendingAnswer) -> None:
+        self._answer = answer
+        if self.stream.is_closing():
+            answer.get_loop().call_soon(self.connection_lost, None)
+        else:
+            self.stream.write(_frame(message))
 
     def connection_made(self, transport: Any) -> None:
-        self.transport = transport
+        self.stream = transport
 
     def data_received(self, data: bytes) -> None:
-        self._received += data
-        size = len(self._received) - _LENGTH.size
-        if size < 0 or size < _LENGTH.unpack_from(self._received)[0]:
+        self._buffer += data
+        size = len(self._buffer) - _LENGTH.size
+        if size < 0 or size < _LENGTH.unpack_from(self._buffer)[0]:
             return
-        message, self._received = self._received, bytearray()
-        self._on_idle(self)
-        if self._answer and not self._answer.done():
-            self._answer.set_result(pickle.loads(memoryview(message)[_LENGTH.size :]))
+        assert self._answer is not None
+        frame, self._buffer = self._buffer, bytearray()
+        answer, self._answer = self._answer, None
+        self._on_answer(self, answer, memoryview(frame)[_LENGTH.size :])
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self._answer and not self._answer.done():
-            self._answer.set_exception(error or ConnectionError("the replica hung up"))
+        if self._answer is not None:
+            self._on_failure(error or ConnectionError("the replica hung up"))
