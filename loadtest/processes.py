@@ -14,7 +14,8 @@ from typing import Self, TypeVar
 
 import psutil
 
-from serve.cluster.embedded.node import LocalNode, local_environment
+from serve.cluster.embedded.node import LocalNode
+from serve.cluster.environment import local_environment
 from serve.errors import FailedPrecondition
 
 Value = TypeVar("Value")

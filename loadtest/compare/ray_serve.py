@@ -7,7 +7,7 @@ import socket
 from typing import Any
 
 from loadtest.compare import tiny
-from serve.cluster.embedded.node import local_environment
+from serve.cluster.environment import local_environment
 
 
 class RayServe:

@@ -14,12 +14,8 @@ import typer
 from quant.events import Event, SlowFallback, Warmed
 from serve import logs
 from serve.cli.flags import setting_flags
-from serve.cluster.embedded.node import (
-    LocalNode,
-    client_environment,
-    head_environment,
-    local_environment,
-)
+from serve.cluster.embedded.node import LocalNode
+from serve.cluster.environment import client_environment, head_environment, local_environment
 from serve.config import PREFIX, SETTINGS, Config, read_config
 from serve.errors import InvalidArgument, ServeError
 from serve.progress import WarmupProgress

@@ -1,11 +1,13 @@
-"""Blocking calls of Ray's, made from an event loop."""
+"""Passing work and items between threads."""
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -22,3 +24,14 @@ async def in_thread(function: Callable[..., Result], *args: object) -> Result:
 
     threading.Thread(target=call, daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+def drain(items: deque[Item]) -> list[Item]:
+    """Empty a queue that other threads fill and drain too. Each item goes to one caller."""
+    taken = []
+    try:
+        while items:
+            taken.append(items.popleft())
+    except IndexError:
+        pass
+    return taken

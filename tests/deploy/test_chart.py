@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from serve.cluster.control.connection import CONTROLLER_NAME
-from serve.cluster.embedded.node import local_environment
+from serve.cluster.environment import local_environment
 from serve.cluster.messages import NAMESPACE
 from serve.config import read_config
 from tests.deploy.chart import CHART, EVERYTHING, MODES, ROOT, Refused, helm, render

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import ray
 from ray.actor import ActorHandle
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from serve.cluster import ray_private
 from serve.cluster.control.placement import Node
 from serve.cluster.control.state import ReplicaRecord, State, Version
 from serve.cluster.messages import NAMESPACE, ReplicaSpec, actor_name
@@ -48,8 +48,7 @@ def create(version: Version, replica: ReplicaRecord, neighbours: int) -> None:
     )
     # Another job may hold the node's resources, so Ray may choose otherwise. But it puts an actor
     # that reserves nothing on a random node, unless the choice is binding.
-    soft = bool(demand)
-    affinity = node_id and NodeAffinitySchedulingStrategy(node_id, soft, _spill_on_unavailable=soft)
+    affinity = node_id and ray_private.node_affinity(node_id, soft=bool(demand))
     _ReplicaActor.options(
         name=actor_name(spec.id),
         namespace=NAMESPACE,

@@ -16,6 +16,7 @@ from ray.exceptions import AuthenticationError, RayError, RayTaskError
 from serve.cluster.clock import clock
 from serve.cluster.control.controller import Controller
 from serve.cluster.messages import NAMESPACE
+from serve.cluster.ray_private import HEAD_RESOURCE
 from serve.cluster.threads import in_thread
 from serve.errors import FailedPrecondition, ServeError, Unavailable
 
@@ -83,7 +84,7 @@ def _join(address: str, embedded: bool) -> ActorHandle:
         lifetime="detached",
         get_if_exists=True,
         num_cpus=0,
-        resources={"node:__internal_head__": 0.001},  # Losing the head loses all else anyway.
+        resources={HEAD_RESOURCE: 0.001},  # Losing the head loses all else anyway.
         max_restarts=-1,
         max_task_retries=-1,
         enable_task_events=False,

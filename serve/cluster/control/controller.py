@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ray.exceptions import ActorDiedError, RayError
-from ray.experimental import internal_kv
 
+from serve.cluster import ray_private
 from serve.cluster.clock import clock
 from serve.cluster.control import actors, placement
 from serve.cluster.control.state import Model, ReplicaRecord, State, Version
@@ -31,8 +31,8 @@ from serve.cluster.messages import (
     VersionView,
     View,
 )
-from serve.cluster.replica.journal import drain
 from serve.cluster.status import ReplicaStatus
+from serve.cluster.threads import drain
 from serve.errors import FailedPrecondition
 from serve.settings import ModelSettings
 
@@ -54,7 +54,7 @@ class _Frontend:
 class Controller:
     async def __init__(self, embedded: bool) -> None:  # type: ignore[misc]
         self._embedded = embedded
-        saved = internal_kv._internal_kv_get(_STATE_KEY, namespace=NAMESPACE)
+        saved = ray_private.kv_get(NAMESPACE, _STATE_KEY)
         self._state: State = pickle.loads(saved) if saved else State()
         if self._state.saved_at:
             clock.resume(self._state.saved_at)
@@ -341,7 +341,7 @@ class Controller:
 
     def _save(self) -> None:
         self._state.saved_at = clock.now()
-        internal_kv._internal_kv_put(_STATE_KEY, pickle.dumps(self._state), namespace=NAMESPACE)
+        ray_private.kv_put(NAMESPACE, _STATE_KEY, pickle.dumps(self._state))
 
     def _publish(self) -> None:
         self._stamp += 1

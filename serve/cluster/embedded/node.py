@@ -8,10 +8,7 @@ cannot.
 
 import argparse
 import ctypes
-import logging
-import math
 import os
-import secrets
 import select
 import shutil
 import signal
@@ -21,78 +18,16 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import psutil
 
 from quant.system import usable_cpus
 from serve.cluster.embedded.folder import NodeFolder
+from serve.cluster.ray_private import LeanNode
 from serve.errors import FailedPrecondition, Unavailable
 
-if TYPE_CHECKING:
-    from ray._private.node import Node
-
-# Ray reads these when it is imported. The user's own values win.
-_TUNING = {
-    # Pictures travel inside the call, and not through the object store.
-    "RAY_max_direct_call_object_size": str(64 << 20),
-    "RAY_task_rpc_inlined_bytes_limit": str(64 << 20),
-    # Bookkeeping for Ray's dashboard, paid on each call.
-    "RAY_task_events_report_interval_ms": "0",
-    "RAY_enable_timeline": "0",
-    "RAY_event_stats": "0",
-    "RAY_AUTH_MODE": "token",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-}
-_LOCAL_TUNING = {
-    "RAY_enable_metrics_collection": "0",
-    "RAY_enable_ray_event": "0",
-    "RAY_worker_niceness": "0",
-    "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_prestart_worker_first_driver": "0",
-    "RAY_enable_worker_prestart": "1",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
-    "RAY_raylet_check_gc_period_milliseconds": "1000",
-    "RAY_local_fs_monitor_interval_ms": "10000",
-    "RAY_object_manager_timer_freq_ms": "1000",
-    "RAY_kill_idle_workers_interval_ms": "2000",
-    # Ray would otherwise run Python's full garbage collection in each replica now and then.
-    "RAY_local_gc_interval_s": str(365 * 24 * 3600),
-}
-_RAYLET_FLAGS = {
-    # The raylet needs some process here. This one only waits for its input to close.
-    "--dashboard_agent_command": 'sh -c "exec cat"',
-    # The controller's process and the first replica's start together, and not one for each CPU.
-    "--num_prestart_python_workers": "2",
-}
-_OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray takes. Next to nothing is put there.
 _PR_SET_CHILD_SUBREAPER = 36
-_INT32_MAX = 2**31 - 1
-
-
-def client_environment() -> dict[str, str]:
-    """The variables to set in a process that will join any Ray cluster."""
-    tuning = {name: os.environ.get(name, value) for name, value in _TUNING.items()}
-    return tuning | {"RAY_USAGE_STATS_ENABLED": "0"}
-
-
-def head_environment(head_timeout: float) -> dict[str, str]:
-    """Ray ends a process that has lost the head for 60 s. `head_timeout` must run out first."""
-    name = "RAY_gcs_rpc_server_reconnect_timeout_s"
-    return {name: os.environ.get(name, str(min(math.ceil(head_timeout) + 30, _INT32_MAX)))}
-
-
-def local_environment() -> dict[str, str]:
-    """The variables to set in all processes of a new cluster on loopback, with a new token."""
-    return {
-        **client_environment(),
-        **{name: os.environ.get(name, value) for name, value in _LOCAL_TUNING.items()},
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: bind to loopback only.
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
 
 
 class LocalNode:
@@ -147,53 +82,6 @@ class LocalNode:
         self.stop()
 
 
-def _start(folder: Path, head: str | None, cpus: int) -> "Node":
-    # Ray offers no public way to leave these processes out.
-    from ray import _raylet
-    from ray._private import services
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    class LeanNode(Node):
-        def start_api_server(self, **options: object) -> None:
-            self._webui_url = ""
-
-        def start_raylet(self, *args: Any, **options: Any) -> None:
-            # The raylet waits for the agent to name its ports. -1 says that there is none.
-            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-                name = getattr(_raylet, f"{port}_PORT_NAME")
-                session = self.get_session_dir_path()
-                _raylet.persist_port(session, self._node_id, name, -1)  # type: ignore[attr-defined]
-            super().start_raylet(*args, **options)
-
-    start_process = services.start_ray_process
-    services.start_ray_process = lambda command, *args, **options: start_process(
-        [_leaner(word) for word in command], *args, **options
-    )
-    logging.getLogger("ray").setLevel(logging.ERROR)
-    parameters = RayParams(
-        gcs_address=head,
-        node_ip_address="127.0.0.1",
-        num_cpus=cpus,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        temp_dir=str(folder),
-        # Ray's own names are so long that a deep TMPDIR passes the limit for a socket's path.
-        plasma_store_socket_name=str(folder / "store"),
-        raylet_socket_name=str(folder / "raylet"),
-        min_worker_port=0,
-        max_worker_port=0,
-        no_monitor=True,
-        include_dashboard=False,
-        include_log_monitor=False,  # type: ignore[arg-type]
-    )
-    return LeanNode(parameters, head=head is None, shutdown_at_exit=False)
-
-
-def _leaner(word: str) -> str:
-    flag = word.partition("=")[0]
-    return f"{flag}={_RAYLET_FLAGS[flag]}" if flag in _RAYLET_FLAGS else word
-
-
 def _kill_descendants() -> None:
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
@@ -219,12 +107,12 @@ def _keep(head: str | None, cpus: int) -> None:
     folder = None
     try:
         folder = Path(tempfile.mkdtemp(prefix="warmserve-ray-"))
-        node = _start(folder, head, cpus)
+        node = LeanNode(folder, head, cpus)
         kept = NodeFolder(folder)
-        print("ready", node.gcs_address, file=answer, flush=True)
+        print("ready", node.address, file=answer, flush=True)
         while not select.select([sys.stdin], [], [], 1)[0]:
             # The head would go on answering, and no replica could ever start.
-            if "raylet" in dict(node.dead_processes()):
+            if node.raylet_died():
                 raise Unavailable("its raylet died")
             _reap()
             kept.restore()

@@ -20,10 +20,11 @@ from quant.options import default_cache_dir
 from quant.system import has_nvidia_gpu, throttled_seconds
 from serve.cluster.messages import Description, ReplicaLost, ReplicaSpec, Report
 from serve.cluster.replica.hosting import host_engine
-from serve.cluster.replica.journal import Journal, drain
+from serve.cluster.replica.journal import Journal
 from serve.cluster.replica.watchdog import Watchdog
 from serve.cluster.replica.workers import BatchWorker, TextWorker
 from serve.cluster.status import KINDS, ReplicaStatus
+from serve.cluster.threads import drain
 from serve.cluster.transport import calls, unix_socket
 from serve.cluster.transport.base import encode
 from serve.engines.messages import TextCard

@@ -6,11 +6,13 @@ import threading
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from quant.events import OnednnMiss, Recompiled, SlowFallback, Warmed
 from serve.cluster.messages import LogLine, ReplicaEvent
+from serve.cluster.ray_private import OUTPUT_MARKERS
 from serve.cluster.status import ReplicaStatus
+from serve.cluster.threads import drain
 
 log = logging.getLogger(__name__)
 
@@ -18,19 +20,6 @@ MAX_EVENTS = 100_000
 MAX_LOG_LINES = 1_000
 MAX_OUTPUT_BYTES = 64 << 10  # Of stdout and of stderr, in one report.
 RECOMPILES_IN_STATUS = 8
-
-Item = TypeVar("Item")
-
-
-def drain(items: deque[Item]) -> list[Item]:
-    """Empty a queue that other threads fill and drain too. Each item goes to one caller."""
-    taken = []
-    try:
-        while items:
-            taken.append(items.popleft())
-    except IndexError:
-        pass
-    return taken
 
 
 class Journal(logging.Handler):
@@ -96,7 +85,7 @@ class Journal(logging.Handler):
             lines += [
                 self._line(logging.INFO, line)
                 for line in text.splitlines()
-                if line.strip() and not line.startswith((":actor_name:", ":job_id:"))
+                if line.strip() and not line.startswith(OUTPUT_MARKERS)
             ]
         return lines
 

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 from serve.cluster.clock import clock
 from serve.cluster.messages import BatchRan, ReplicaLost, merge_update
-from serve.cluster.replica.journal import Journal, drain
+from serve.cluster.replica.journal import Journal
+from serve.cluster.threads import drain
 from serve.cluster.transport.calls import BatchResult
 from serve.engines.messages import Row, TextLoad, TextRequest, TextUpdate
 from serve.errors import DeadlineExceeded, ServeError

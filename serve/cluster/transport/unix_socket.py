@@ -127,7 +127,7 @@ class UnixSocketTransport(Transport):
     async def _connect_and_send(self, message: bytes, answer: PendingAnswer) -> None:
         try:
             (await self._connect()).send(message, answer)
-        except OSError as error:
+        except Exception as error:
             self._fail(error)
 
     async def _connect(self) -> "_Connection":

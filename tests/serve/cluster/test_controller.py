@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 from ray.exceptions import ActorUnavailableError
-from ray.experimental import internal_kv
 
+from serve.cluster import ray_private
 from serve.cluster.control import actors
 from serve.cluster.control.controller import Controller
 from serve.cluster.messages import Description, Order, Report
@@ -65,10 +65,10 @@ def cluster(monkeypatch):
     cluster, node = Cluster(), {"NodeID": "node", "Alive": True, "Resources": {"CPU": 8}}
     store, crashes = cluster.store, []
     monkeypatch.setattr(os, "_exit", crashes.append)  # Or a crash would end pytest.
-    monkeypatch.setattr(internal_kv, "_internal_kv_get", lambda key, **_: store.get(key))
-    monkeypatch.setattr(internal_kv, "_internal_kv_put", lambda k, v, **_: store.update({k: v}))
+    monkeypatch.setattr(ray_private, "kv_get", lambda _, key: store.get(key))
+    monkeypatch.setattr(ray_private, "kv_put", lambda _, key, value: store.update({key: value}))
     monkeypatch.setattr(actors.ray, "nodes", lambda: [node])
-    monkeypatch.setattr(actors, "NodeAffinitySchedulingStrategy", lambda *args, **options: None)
+    monkeypatch.setattr(ray_private, "node_affinity", lambda *args, **options: None)
     monkeypatch.setattr(actors, "_ReplicaActor", cluster)
     monkeypatch.setattr(actors, "find", lambda replica: cluster.replicas[replica.status.id])
     monkeypatch.setattr(actors, "kill", lambda replica: cluster.killed.append(replica.status.id))

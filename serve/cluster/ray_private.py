@@ -1,0 +1,134 @@
+"""Every use of Ray's private parts. tests/serve/cluster/test_ray_private.py fails when one moves.
+
+Ray is imported late throughout, as a process must set the switches below before it imports Ray.
+"""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+# Switches that Ray reads from the environment when it is imported. These suit any cluster.
+TUNING = {
+    # Pictures travel inside the call, and not through the object store.
+    "RAY_max_direct_call_object_size": str(64 << 20),
+    "RAY_task_rpc_inlined_bytes_limit": str(64 << 20),
+    # Bookkeeping for Ray's dashboard, paid on each call.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+# These suit only a cluster of our own, on one machine.
+LOCAL_TUNING = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_ray_event": "0",
+    "RAY_worker_niceness": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_worker_prestart": "1",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_local_fs_monitor_interval_ms": "10000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    # Ray would otherwise run Python's full garbage collection in each replica now and then.
+    "RAY_local_gc_interval_s": str(365 * 24 * 3600),
+}
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name.
+RECONNECT_TIMEOUT = "RAY_gcs_rpc_server_reconnect_timeout_s"
+
+HEAD_RESOURCE = "node:__internal_head__"  # Only the head has it.
+OUTPUT_MARKERS = (":actor_name:", ":job_id:")  # Lines that Ray writes into a worker's output.
+
+AGENT_PORTS = (
+    "METRICS_AGENT_PORT_NAME",
+    "METRICS_EXPORT_PORT_NAME",
+    "DASHBOARD_AGENT_LISTEN_PORT_NAME",
+)
+RAYLET_FLAGS = {
+    # The raylet needs some process here. This one only waits for its input to close.
+    "--dashboard_agent_command": 'sh -c "exec cat"',
+    # The controller's process and the first replica's start together, and not one for each CPU.
+    "--num_prestart_python_workers": "2",
+}
+_OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray takes. Next to nothing is put there.
+
+
+def kv_get(namespace: str, key: bytes) -> bytes | None:
+    """Reads the head's key-value store. Nothing public outlives an actor but another actor."""
+    from ray.experimental import internal_kv
+
+    return internal_kv._internal_kv_get(key, namespace=namespace)
+
+
+def kv_put(namespace: str, key: bytes, value: bytes) -> None:
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(key, value, namespace=namespace)
+
+
+def node_affinity(node_id: str, soft: bool) -> "NodeAffinitySchedulingStrategy":
+    """If `soft`, another node will do when this one is busy. Ray's own `soft` would wait for it."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return NodeAffinitySchedulingStrategy(node_id, soft, _spill_on_unavailable=soft)
+
+
+class LeanNode:
+    """Starts a node on loopback with no dashboard, dashboard agent, autoscaler or log monitor.
+
+    Ray has no public way to leave those out. This patches Ray for the rest of the process.
+    """
+
+    def __init__(self, folder: Path, head: str | None, cpus: int) -> None:
+        from ray import _raylet
+        from ray._private import services
+        from ray._private.node import Node
+        from ray._private.parameter import RayParams
+
+        class NodeWithoutAgents(Node):
+            def start_api_server(self, **options: object) -> None:
+                self._webui_url = ""
+
+            def start_raylet(self, *args: Any, **options: Any) -> None:
+                # The raylet waits for the agent to name its ports. -1 says that there is none.
+                for port in AGENT_PORTS:
+                    session, name = self.get_session_dir_path(), getattr(_raylet, port)
+                    _raylet.persist_port(session, self._node_id, name, -1)  # type: ignore[attr-defined]
+                super().start_raylet(*args, **options)
+
+        start_process = services.start_ray_process
+        services.start_ray_process = lambda command, *args, **options: start_process(
+            [_with_our_flag(word) for word in command], *args, **options
+        )
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        parameters = RayParams(
+            gcs_address=head,
+            node_ip_address="127.0.0.1",
+            num_cpus=cpus,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            temp_dir=str(folder),
+            # Ray's own names are so long that a deep TMPDIR passes the limit for a socket's path.
+            plasma_store_socket_name=str(folder / "store"),
+            raylet_socket_name=str(folder / "raylet"),
+            min_worker_port=0,
+            max_worker_port=0,
+            no_monitor=True,
+            include_dashboard=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
+        )
+        self._node = NodeWithoutAgents(parameters, head=head is None, shutdown_at_exit=False)
+        self.address: str = self._node.gcs_address  # Of its cluster.
+
+    def raylet_died(self) -> bool:
+        return "raylet" in dict(self._node.dead_processes())
+
+
+def _with_our_flag(word: str) -> str:
+    flag = word.partition("=")[0]
+    return f"{flag}={RAYLET_FLAGS[flag]}" if flag in RAYLET_FLAGS else word
