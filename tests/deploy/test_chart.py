@@ -5,8 +5,9 @@ import pytest
 import yaml
 
 from serve.cluster.control.connection import CONTROLLER_NAME
-from serve.cluster.environment import local_environment
+from serve.cluster.environment import head_environment, local_environment
 from serve.cluster.messages import NAMESPACE
+from serve.cluster.ray_private import RECONNECT_TIMEOUT
 from serve.config import read_config
 from tests.deploy.chart import CHART, EVERYTHING, MODES, ROOT, Refused, helm, render
 
@@ -174,6 +175,36 @@ def test_ray_is_tuned_as_an_embedded_one_is():
         plain = {v["name"]: v["value"] for v in variables if "value" in v and "RAY_" in v["name"]}
         assert plain["RAY_USAGE_STATS_ENABLED"] == "0"
         assert plain.items() <= embedded.items()
+
+
+def reconnect_timeouts(values):
+    """What each pod of a cluster is given, in a list."""
+    pods = render({"mode": "cluster"} | values).pods.values()
+    environments = [pod["spec"]["containers"][0]["env"] for pod in pods]
+    return [[v["value"] for v in env if v["name"] == RECONNECT_TIMEOUT] for env in environments]
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [
+        (60, 60),
+        (90.5, 90.5),
+        ("300", 300),
+        ("90000ms", 90),
+        ("1.5 min", 90),
+        ("2h", 7200),
+        (1e12, 1e12),
+    ],
+)
+def test_every_ray_node_waits_for_the_head_longer_than_head_timeout(written, seconds):
+    expected = head_environment(seconds)[RECONNECT_TIMEOUT]
+    assert reconnect_timeouts({"settings": {"head_timeout": written}}) == [[expected]] * 3
+
+
+def test_rays_wait_for_the_head_is_left_alone_if_it_is_enough_or_the_user_set_it():
+    assert reconnect_timeouts({"settings": {"head_timeout": 45}}) == [[]] * 3
+    own = {"extraEnv": [{"name": RECONNECT_TIMEOUT, "value": "999"}]}
+    assert reconnect_timeouts(own | {"settings": {"head_timeout": 90}}) == [["999"]] * 3
 
 
 def test_a_frontend_looks_for_the_controller_by_its_name():

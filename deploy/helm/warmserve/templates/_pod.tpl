@@ -149,6 +149,21 @@ securityContext:
 - {name: RAY_enable_worker_prestart, value: "0"}
 - {name: RAY_prestart_worker_first_driver, value: "0"}
 - {name: RAY_local_gc_interval_s, value: "31536000"}
+{{- /* Ray ends a node that has lost the head for 60 s, which outlasts the default head_timeout. */}}
+{{- $headTimeout := include "warmserve.seconds" (dig "head_timeout" 0 (.Values.settings | default dict)) | float64 }}
+{{- $reconnect := "RAY_gcs_rpc_server_reconnect_timeout_s" }}
+{{- $given := false }}
+{{- range .Values.extraEnv }}{{ $given = or $given (eq .name $reconnect) }}{{ end }}
+{{- if and (gt $headTimeout 45.0) (not $given) }}
+- {name: {{ $reconnect }}, value: "{{ minf (addf (ceil $headTimeout) 30) 2147483647 | int64 }}"}
+{{- end }}
+{{- end }}
+
+{{/* A time as the server's settings take it, such as 90, 90s or 1.5min, in seconds. */}}
+{{- define "warmserve.seconds" -}}
+{{- $unit := regexFind "[a-z]+$" (toString .) }}
+{{- $factor := get (dict "ms" 0.001 "m" 60 "min" 60 "h" 3600) $unit | default 1 }}
+{{- mulf (toString . | trimSuffix $unit | trim | float64) $factor }}
 {{- end }}
 
 {{/* Flags of `ray start` on every node. Next to nothing is put in the object store. */}}
