@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -16,9 +17,16 @@ import jinja2.sandbox
 import tokenizers
 
 from quant.errors import InputError, ModelError
+from quant.source import read_json
 from quant.tokenizer_config import assemble
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# For each role, the shortest chat that templates accept it in.
+_PROBES = {
+    "user": ("user",),
+    "system": ("system", "user"),
+    "assistant": ("user", "assistant", "user"),
+}
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,10 @@ def _own_template(folder: Path, config: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
         return path.read_text("utf-8-sig")
     template = config.get("chat_template")
+    for file in "chat_template.json", "processor_config.json":  # As multimodal models have it.
+        template = template or (read_json(folder / file) or {}).get("chat_template")
+    if isinstance(template, dict):
+        return template.get("default")
     if isinstance(template, list):
         return next((named["template"] for named in template if named["name"] == "default"), None)
     return template
@@ -113,6 +125,15 @@ def _compile(template: str) -> jinja2.Template:
             f"The chat template has an error on line {error.lineno}: {error.message} "
             "Give another with the chat_template setting."
         ) from error
+
+
+def _with_parts(messages: Sequence[Mapping[str, Any]], roles: set[str]) -> list[Mapping[str, Any]]:
+    return [
+        {**message, "content": [{"type": "text", "text": message["content"]}]}
+        if message.get("role") in roles and isinstance(message.get("content"), str)
+        else message
+        for message in messages
+    ]
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -167,6 +188,10 @@ class Tokenizer:
                 "the model has no chat template. Send a prompt, or give the model one with the "
                 "chat_template setting"
             )
+        return self._render(_with_parts(messages, self._roles_with_parts), arguments)
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
+        assert self._template is not None
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._template.render(
@@ -174,6 +199,24 @@ class Tokenizer:
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InputError(f"the chat template refused them: {error}") from error
+
+    @cached_property
+    def _roles_with_parts(self) -> set[str]:
+        """Those whose content the template reads only as a list of typed parts, as a multimodal
+        model's may. Given a string, such a template would silently leave it out."""
+
+        def shows(role: str, with_parts: set[str]) -> bool:
+            chat = [{"role": each, "content": f"probe{each}"} for each in _PROBES[role]]
+            try:
+                return f"probe{role}" in self._render(_with_parts(chat, with_parts), {})
+            except InputError:
+                return False
+
+        roles: set[str] = set()
+        for role in _PROBES:
+            if not shows(role, roles) and shows(role, roles | {role}):
+                roles.add(role)
+        return roles
 
     def token_bytes(self, id: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""

@@ -27,6 +27,18 @@ _NAMED = "model_specific_special_tokens"
 # These classes take tokenizer.json as it is.
 _PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
 
+# By model_type, the class if the files name none, and the class whatever they name.
+_USUAL_CLASS = {
+    "gpt2": "GPT2Tokenizer",
+    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+}
+_FIXED_CLASS = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("mistral", "ministral", "mistral3", "mixtral"), "TokenizersBackend"),
+    **dict.fromkeys(("granite", "olmo2", "phi3"), "TokenizersBackend"),
+}
+
 # How Qwen's and Mistral's tokenizers cut a text into words.
 _NOT_A_WORD = r"[^\r\n\p{L}\p{N}]"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -99,14 +111,17 @@ def _name_extra_tokens(settings: Settings) -> None:
 def _class_name(config: Settings, settings: Settings, *, is_byte_level: bool) -> str:
     """AutoTokenizer's choice. It overrules the names that are often wrong on the hub."""
     family = str(config.get("model_type"))
-    usual = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}.get(family, "TokenizersBackend")
+    usual = (_USUAL_CLASS | _FIXED_CLASS).get(family, "TokenizersBackend")
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class") or usual
     name = str(declared).removesuffix("Fast")
-    if family == "qwen2":
-        return "Qwen2Tokenizer"
-    if family in ("mistral", "ministral") or (name == "LlamaTokenizer" and is_byte_level):
-        return "TokenizersBackend"
-    return name
+    is_misnamed = name == "LlamaTokenizer" and is_byte_level
+    # Files that offer code of their own, which is never run, are taken at their word.
+    code = settings.get("auto_map")
+    offers_code = code.get("AutoTokenizer") if isinstance(code, dict) else code
+    is_trusted = offers_code and name in (*_CLASSES, *_PLAIN_CLASSES)
+    if family in _FIXED_CLASS and (is_misnamed or not is_trusted):
+        return usual
+    return "TokenizersBackend" if is_misnamed else name
 
 
 def _refuse_settings(folder: Path, settings: Settings, backend: Tokenizer) -> None:
@@ -216,7 +231,7 @@ def _qwen2(backend: Tokenizer, settings: Settings) -> None:
 def _llama(backend: Tokenizer, settings: Settings) -> None:
     """A space goes before the text, and under `legacy` after each added token too."""
     backend.model.fuse_unk = backend.model.byte_fallback = True
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    steps = _sentencepiece_decoders()
     prepend = "never"
     if settings.get("add_prefix_space") in (None, True):
         prepend = "always" if settings.get("legacy") else "first"
@@ -229,6 +244,19 @@ def _code_llama(backend: Tokenizer, settings: Settings) -> None:
     _llama(backend, settings | {"legacy": False})
 
 
+def _gemma(backend: Tokenizer, settings: Settings) -> None:
+    """No space goes before the text, and it is not cut into words."""
+    backend.model.fuse_unk = backend.model.byte_fallback = True
+    if backend.token_to_id(unknown := _token(settings["unk_token"] or "").content) is not None:
+        backend.model.unk_token = unknown
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.decoder = decoders.Sequence(_sentencepiece_decoders())
+
+
+def _sentencepiece_decoders() -> list[decoders.Decoder]:
+    return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+
+
 class _Class(NamedTuple):
     prepare: Callable[[Tokenizer, Settings], None]
     special_tokens: Settings  # Where the files are silent.
@@ -237,6 +265,7 @@ class _Class(NamedTuple):
 _END = "<|endoftext|>"
 _GPT2_TOKENS = {"bos_token": _END, "eos_token": _END, "unk_token": _END}
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_GEMMA_TOKENS = {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")}
 _INFILL_TOKENS = {
     "prefix_token": "▁<PRE>",
     "middle_token": "▁<MID>",
@@ -250,13 +279,14 @@ _CLASSES = {
     "Qwen2Tokenizer": _Class(_qwen2, {"eos_token": _END, "unk_token": _END, "pad_token": _END}),
     "LlamaTokenizer": _Class(_llama, _LLAMA_TOKENS),
     "CodeLlamaTokenizer": _Class(_code_llama, _LLAMA_TOKENS | _INFILL_TOKENS),
+    "GemmaTokenizer": _Class(_gemma, _GEMMA_TOKENS),
 }
 
 
 def _has_mistrals_old_regex(config: Settings, backend: Tokenizer) -> bool:
     """Mistral's large vocabularies were saved with a wrong one before transformers 5."""
     return (
-        config.get("model_type") in ("mistral", "ministral")
+        config.get("model_type") in ("mistral", "ministral", "mistral3")
         and str(config.get("transformers_version") or "4.").startswith("4.")
         and backend.get_vocab_size() > 100_000
         and isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence)

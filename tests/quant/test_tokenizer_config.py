@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
@@ -91,6 +91,7 @@ def assert_like_transformers(folder, decoded=True):
 
 
 LLAMA = {"tokenizer_class": "LlamaTokenizer"}
+GPT2 = {"tokenizer_class": "GPT2Tokenizer"}
 LISTED = {
     "added_tokens_decoder": {
         "901": token("<tool>", special=False),
@@ -114,6 +115,23 @@ CASES = {
     "gpt2 with a prefix space": (byte_level, {"family": "gpt2", "add_prefix_space": True}),
     "qwen2 overrules its class": (byte_level, LLAMA | {"family": "qwen2"}),
     "qwen3": (byte_level, {"family": "qwen3", "eos_token": "</s>", "unk_token": None, **LISTED}),
+    "qwen3_moe": (byte_level, {"family": "qwen3_moe"}),
+    "gemma 2": (sentencepiece, {"family": "gemma2", "tokenizer_class": "GemmaTokenizerFast"}),
+    "gemma 3": (sentencepiece, {"family": "gemma3", "eos_token": "</s>", **LISTED}),
+    "gemma 3's text model": (sentencepiece, {"family": "gemma3_text"}),
+    **{
+        f"{family} keeps its file": (sentencepiece, LLAMA | {"family": family, "legacy": False})
+        for family in ("mixtral", "mistral3", "phi3")
+    },
+    **{
+        f"{family} keeps its bytes": (byte_level, GPT2 | {"family": family})
+        for family in ("granite", "olmo2", "phi3")
+    },
+    "phi3 with code of its own": (
+        byte_level,
+        GPT2 | {"family": "phi3", "auto_map": {"AutoTokenizer": ["theirs.Tokenizer", None]}},
+    ),
+    "smollm3": (byte_level, {"family": "smollm3", "clean_up_tokenization_spaces": True}),
     "added_tokens_decoder": (byte_level, LISTED),
     "added_tokens_decoder, in Llama's class": (sentencepiece, LLAMA | LISTED),
     "added_tokens.json": (byte_level, {"added": {"<tool>": 901, "<new>": 900}}),
@@ -150,10 +168,14 @@ lists = st.lists(words, max_size=2)
 extras = lists | st.fixed_dictionaries({}, optional={"image_token": words})
 roles = ["bos_token", "eos_token", "pad_token", "unk_token", "mask_token"]
 CONFIGS = st.fixed_dictionaries(
-    {"family": st.sampled_from(["llama", "llama", "mistral", "qwen2", "qwen3", "gpt2"])},
+    {
+        "family": st.sampled_from(
+            ["llama", "llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma2", "phi3"]
+        )
+    },
     optional={
         "tokenizer_class": st.sampled_from(
-            ["LlamaTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"]
+            [f"{name}TokenizerFast" for name in ("Llama", "GPT2", "Qwen2", "Gemma", "PreTrained")]
         ),
         **dict.fromkeys(["legacy", "add_prefix_space", "add_bos_token"], st.booleans()),
         **dict.fromkeys(["add_eos_token", "split_special_tokens"], st.booleans()),
@@ -182,13 +204,43 @@ CONFIGS = st.fixed_dictionaries(
 @settings(max_examples=60)
 @given(backend=st.sampled_from([sentencepiece, byte_level]), config=CONFIGS)
 def test_any_mix_of_settings_gives_autotokenizers_ids(tmp_path_factory, backend, config):
+    # Gemma's class cannot encode with a vocabulary that has neither its bytes nor its <unk>.
+    assume(backend is sentencepiece or "gemma" not in str(config).lower())
     folder = save(tmp_path_factory.mktemp("mix"), backend(), **config)
     # `tokenizers` fails to leave out a special token that its normalizer changes.
     assert_like_transformers(folder, decoded=False)
 
 
-def test_mistrals_regex_is_fixed_where_the_config_asks(tmp_path):
-    assert_like_transformers(save(tmp_path, byte_level(100_000), "mistral", fix_mistral_regex=True))
+@pytest.mark.parametrize("family", ["mistral", "mistral3"])
+def test_mistrals_regex_is_fixed_where_the_config_asks(tmp_path, family):
+    assert_like_transformers(save(tmp_path, byte_level(100_000), family, fix_mistral_regex=True))
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_processors_chat_template_is_found_and_kept_in_a_checkpoint(tiny_llama, tmp_path, file):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    tiny.edit(folder, file, chat_template=TEMPLATE)
+    assert TokenizerFiles.read(folder).chat_template == tiny.CHAT_TEMPLATE
+    tiny.edit(folder, "tokenizer_config.json", chat_template=...)
+    write_checkpoint(Source.open(folder), tmp_path / "out")
+    assert TokenizerFiles.read(tmp_path / "out").chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ m.content }}",
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+        "{{ '' + m.content[0]['text'] }}",
+        "{{ m.content[0].text if m.role == 'assistant' else '' + m.content }}",
+        "{% generation %}{{ m.content if m.content is string else '?' }}{% endgeneration %}",
+    ],
+)
+def test_a_template_gets_strings_or_typed_parts_as_it_expects(tiny_llama, content):
+    template = "{{ strftime_now('%%') }}{% for m in messages %}" + content + ";{% endfor %}"
+    tokenizer = Tokenizer(TokenizerFiles.read(tiny_llama, template))
+    chat = [{"role": role, "content": role[:2]} for role in ("system", "user", "assistant", "user")]
+    assert tokenizer.render_chat(chat) == "%sy;us;as;us;"
 
 
 @pytest.mark.parametrize(
