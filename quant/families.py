@@ -11,6 +11,9 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "vit": ("vision", "vit"),
     "deit": ("vision", "vit"),
     "dinov2": ("vision", "dinov2"),
+    "dinov2_with_registers": ("vision", "dinov2_registers"),
+    "dinov3_vit": ("vision", "dinov3"),
+    "timm_wrapper": ("vision", "timm"),
     "llama": ("text", "llama"),
     "mistral": ("text", "mistral"),
     "ministral": ("text", "mistral"),
@@ -37,6 +40,8 @@ _STOCK_REMOTE_CODE = ("phi3",)
 def config_to_serve(name: str, config: dict[str, Any]) -> dict[str, Any]:
     """A model's config, or that of the text model inside it. Raises unless its family is known."""
     remote_code = config.get("auto_map")
+    if "pretrained_cfg" in config:  # timm itself writes no model_type.
+        config = {"model_type": "timm_wrapper", **config}
     if str(config.get("model_type")) in WRAPPERS:
         config = _text_model(name, config)
     if str(config.get("model_type")) not in FAMILIES:

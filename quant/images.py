@@ -1,6 +1,7 @@
-"""From an image file to a model's input, as the model's own processor in transformers does it."""
+"""From an image file to a model's input, as the model's own processor would do it."""
 
 import io
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -31,6 +32,7 @@ _LONG_SIDE = 8192
 _STRIP_PIXELS = 1 << 18
 
 _SQUARE = {"height": 224, "width": 224}
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _COMMON = {
     "do_resize": True,
     "do_center_crop": True,
@@ -42,9 +44,10 @@ _COMMON = {
     "image_mean": 0.5,
     "image_std": 0.5,
 }
+_VIT = _COMMON | {"size": 224, "do_center_crop": False, "resample": Image.Resampling.BILINEAR}
 # What each of transformers' processors assumes where a config is silent.
 _PROCESSORS: dict[str, dict[str, Any]] = {
-    "ViT": _COMMON | {"size": 224, "do_center_crop": False, "resample": Image.Resampling.BILINEAR},
+    "ViT": _VIT,
     "DeiT": _COMMON | {"size": 256},
     "Bit": _COMMON
     | {
@@ -53,8 +56,22 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
         "image_mean": (0.48145466, 0.4578275, 0.40821073),
         "image_std": (0.26862954, 0.26130258, 0.27577711),
     },
+    "DINOv3ViT": _VIT | {"image_mean": _IMAGENET_MEAN, "image_std": _IMAGENET_STD},
 }
-_USUAL_PROCESSOR = {"vit": "ViT", "deit": "DeiT", "dinov2": "Bit"}
+_USUAL_PROCESSOR = {
+    "deit": "DeiT",
+    "dinov2": "Bit",
+    "dinov2_with_registers": "Bit",
+    "dinov3_vit": "DINOv3ViT",
+}
+_TIMM: dict[str, Any] = {
+    "input_size": (3, 224, 224),
+    "interpolation": "bicubic",
+    "crop_pct": 0.875,
+    "crop_mode": "center",
+    "mean": _IMAGENET_MEAN,
+    "std": _IMAGENET_STD,
+}
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -79,6 +96,8 @@ class Preprocessing:
     rescale: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    # Half of an odd margin is rounded to even, as torchvision does, and not down.
+    rounds_margins: bool = False
 
     @classmethod
     def from_config(cls, preprocessor_config: dict[str, Any], model_config: dict[str, Any]) -> Self:
@@ -91,6 +110,38 @@ class Preprocessing:
             raise ModelError(
                 f"preprocessor_config.json cannot be followed ({error}). Correct it in a copy "
                 "of the model's folder."
+            ) from error
+
+    @classmethod
+    def from_timm(cls, pretrained_cfg: dict[str, Any], img_size: Any = None) -> Self:
+        """timm's transform for evaluation. `img_size` is that of the config's `model_args`."""
+        try:
+            config = _TIMM | {key: value for key, value in pretrained_cfg.items() if value}
+            channels, *sides = config["input_size"]
+            if channels != 3:
+                raise ValueError(f"input_size has {channels} channels, and only RGB is supported")
+            is_resized = img_size and config.get("fixed_input_size")
+            if isinstance(final := _size("input_size", img_size if is_resized else sides), int):
+                raise ValueError("img_size needs a height and width")
+            if not 0 < (share := config["crop_pct"]) <= 1:
+                raise ValueError(f"crop_pct is {share}, and must be at most 1")
+            height, width = (math.floor(side / share) for side in final)
+            mode = config["crop_mode"]
+            if mode != "squash" and (mode != "center" or height != width):
+                raise ValueError(f"crop_mode is {mode}, and must be squash, or center for a square")
+            return cls(
+                *final,
+                resize=(height, width) if mode == "squash" else height,
+                resample=int(Image.Resampling[config["interpolation"].upper()]),
+                rescale=1 / 255,
+                mean=_per_channel("mean", config["mean"]),
+                std=_per_channel("std", config["std"]),
+                rounds_margins=True,
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"The pretrained_cfg of config.json cannot be followed ({error}). Correct it in a "
+                "copy of the model's folder."
             ) from error
 
     @classmethod
@@ -149,8 +200,8 @@ def _processor(config: dict[str, Any], model_config: dict[str, Any]) -> str:
     family = str(name).partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
     if family not in _PROCESSORS:
         raise ModelError(
-            f"The image processor {name} is not supported. Use a model with "
-            "ViTImageProcessor, DeiTImageProcessor or BitImageProcessor."
+            f"The image processor {name} is not supported. Use a model with one of "
+            f"{', '.join(f'{each}ImageProcessor' for each in _PROCESSORS)}."
         )
     return family
 
@@ -338,7 +389,8 @@ def _strips(image: Image.Image) -> Iterator[tuple[tuple[int, int], Image.Image]]
 def _resize_and_crop(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     width, height = preprocessing.width, preprocessing.height
     full_width, full_height = preprocessing.resized(*image.size)
-    left, top = (full_width - width) // 2, (full_height - height) // 2
+    whole = round if preprocessing.rounds_margins else math.floor
+    left, top = whole((full_width - width) / 2), whole((full_height - height) / 2)
     resample = preprocessing.resample
     gap = _OVERSAMPLING if max(image.size) > _LONG_SIDE else None
     if preprocessing.resize is None:

@@ -28,6 +28,7 @@ SETTINGS_FILES: dict[Kind, tuple[str, ...]] = {
             "special_tokens_map.json",
             "added_tokens.json",
         ),
+        *("chat_template.json", "processor_config.json"),  # A multimodal model's chat template.
     ),
 }
 
@@ -114,13 +115,17 @@ def _weight_files(name: str, folder: Path, allow_pickle: bool) -> list[Path]:
         if (folder / single).is_file():
             return [folder / single]
         if (index := read_json(folder / f"{single}.index.json")) is not None:
-            if not isinstance(places := index.get("weight_map"), dict):
-                raise ModelError(f"{name} has no weight_map in {single}.index.json. Copy it again.")
-            return present({Path(str(shard)).name for shard in places.values()})
+            return present(_shards(name, single, index))
     raise ModelError(
         f"{name} has neither model.safetensors nor model.safetensors.index.json. "
         "Save the model with transformers' save_pretrained()."
     )
+
+
+def _shards(name: str, single: str, index: dict[str, Any]) -> set[str]:
+    if not isinstance(places := index.get("weight_map"), dict) or not places:
+        raise ModelError(f"{name} has no weight_map in {single}.index.json. Copy it again.")
+    return {Path(str(shard)).name for shard in places.values()}
 
 
 def _parse(path: Path) -> Any:
@@ -209,10 +214,15 @@ def _download(name: str, allow_pickle: bool) -> Path:
             _refuse_formats(name, HfApi().list_repo_files(name), allow_pickle)
         _read_config(name, folder)
         Manifest.read(folder)
-        folder = fetch("model*.safetensors", "warmserve*.safetensors")
+        # By name, since a repository may hold its weights again in another layout or precision.
+        folder = fetch("model.safetensors", "warmserve*.safetensors")
+        index = read_json(folder / "model.safetensors.index.json")
+        if index is not None and not (folder / "model.safetensors").is_file():
+            folder = fetch(*_shards(name, "model.safetensors", index))
         if not any(folder.glob("*.safetensors")):
             _refuse_formats(name, HfApi().list_repo_files(name), allow_pickle)
-            folder = fetch("pytorch_model*.bin")
+            if allow_pickle:
+                folder = fetch("pytorch_model*.bin")
     except ModelError:
         raise
     except Exception as error:  # The hub's client has no one base class for its errors.
@@ -237,7 +247,8 @@ def _cached(name: str, allow_pickle: bool) -> Path | None:
     except ModelError:
         return None
     inputs = ("tokenizer.json", "preprocessor_config.json", "processor_config.json")
-    return folder if any((folder / file).is_file() for file in inputs) else None
+    is_timm = "pretrained_cfg" in (read_json(Path(config)) or {})  # It needs no other file.
+    return folder if is_timm or any((folder / file).is_file() for file in inputs) else None
 
 
 def _complete(name: str, folder: Path) -> None:
@@ -246,7 +257,10 @@ def _complete(name: str, folder: Path) -> None:
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     revision = folder.name
-    kind, _ = FAMILIES[_read_config(name, folder)["model_type"]]
+    model_type = _read_config(name, folder)["model_type"]
+    if model_type == "timm_wrapper":  # All its settings are in config.json.
+        return
+    kind, _ = FAMILIES[model_type]
 
     def unaccounted() -> list[str]:
         """Neither in the cache, nor noted there as missing from the hub too."""

@@ -16,7 +16,8 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # A task's model holds the base model under one of these.
 _PREFIXES = (
     *("model.language_model.", "language_model.model.", "language_model."),
-    *("model.", "transformer.", "vit.", "deit.", "dinov2."),
+    *("model.", "transformer."),
+    *("vit.", "deit.", "dinov2.", "dinov2_with_registers.", "timm_model."),
 )
 # A load reads the config several times, and comparing two tables reads both whole.
 _DIFFERENCES: dict[object, bool] = {}

@@ -15,6 +15,8 @@ VISION_CLASSES = {
     "vit": "ViTForImageClassification",
     "deit": "DeiTForImageClassification",
     "dinov2": "Dinov2Model",
+    "dinov2_with_registers": "Dinov2WithRegistersForImageClassification",
+    "dinov3_vit": "DINOv3ViTModel",
 }
 
 _LLAMA_SIZES = {"hidden_size": 96, "intermediate_size": 140, "num_hidden_layers": 2}
@@ -32,7 +34,7 @@ def vision(folder, family="vit", *, architecture=None, seed=0, picture=32, save=
         "patch_size": 8,
         "id2label": {i: f"class {i}" for i in range(10)},
     }
-    if family != "dinov2":
+    if not family.startswith("dinov2"):
         settings["intermediate_size"] = 100
     build = getattr(transformers, architecture or VISION_CLASSES[family])
     made = transformers.AutoConfig.for_model(family, **settings | config)

@@ -1,16 +1,14 @@
-"""DINOv2 checkpoints."""
+"""DINOv2: ViT with LayerScale, and in its largest size SwiGLU."""
 
-from quant.layers import Layer
 from quant.models import vit
-from quant.models.parts import BlockRecipe, ConfigReader, Recipe
+from quant.models.parts import ConfigReader
 from quant.models.vision import VisionConfig
 from quant.source import Source
-from quant.weights import Weights
 
 
-def read_config(source: Source) -> VisionConfig:
-    reader = ConfigReader(source)
-    shared = vit.shared_config(source, patch=14)
+def read_config(source: Source, patch: int = 14) -> VisionConfig:
+    reader = ConfigReader(source, {"patch_size": patch})
+    shared = vit.shared_config(reader)
     hidden = int(shared["width"] * reader.number("mlp_ratio", 4))
     swiglu = reader.get("use_swiglu_ffn", False)
     return VisionConfig(
@@ -24,36 +22,18 @@ def read_config(source: Source) -> VisionConfig:
     )
 
 
-def recipe(config: VisionConfig, weights: Weights) -> Recipe:
-    width, hidden = config.width, config.hidden
-    renamed = "encoder.layer.0.attention.q_proj.weight" in weights
-    *projections, output = vit.attention_names(renamed)
-    if not config.gated:
-        fc1, fc2 = {"fc1": hidden}, "fc2"
-    elif renamed:
-        fc1, fc2 = {"gate_proj": hidden, "up_proj": hidden}, "down_proj"
-    else:
-        fc1, fc2 = {"weights_in": 2 * hidden}, "weights_out"
+class Dinov2(vit.ViT):
+    attention_norm, mlp_norm = "norm1", "norm2"
 
-    def scaled(name: str, inputs: int, layer_scale: str) -> Layer:
-        """A layer with the LayerScale that follows it folded in."""
-        weight, bias = weights.linear({name: width}, inputs)
-        scale = weights.get(f"{layer_scale}.lambda1", width).float()
-        return Layer(weight * scale[:, None], None if bias is None else bias * scale)
+    def mlp_names(self) -> list[str]:
+        if not self.config.gated:
+            return ["mlp.fc1", "mlp.fc2"]
+        if self.has_new_names():
+            return ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+        return ["mlp.weights_in", "mlp.weights_out"]
 
-    def qkv(at: str) -> Layer:
-        return vit.attention_input(config, weights, at, projections, "norm1")
+    def layer_scale(self, at: str, sublayer: int) -> str:
+        return f"{at}.layer_scale{sublayer}.lambda1"
 
-    def out(at: str) -> Layer:
-        return scaled(f"{at}.{output}", width, f"{at}.layer_scale1")
 
-    def up(at: str) -> Layer:
-        names = {f"{at}.mlp.{name}": rows for name, rows in fc1.items()}
-        norm = weights.layer_norm(f"{at}.norm2", width, config.eps)
-        return Layer(*weights.linear(names, width), norm, config.activation, config.gated)
-
-    def down(at: str) -> Layer:
-        return scaled(f"{at}.mlp.{fc2}", hidden, f"{at}.layer_scale2")
-
-    block: BlockRecipe = {"qkv": qkv, "out": out, "up": up, "down": down}
-    return vit.assemble(config, weights, block, "encoder.layer")
+recipe = Dinov2.recipe

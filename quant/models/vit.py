@@ -1,6 +1,6 @@
-"""ViT and DeiT checkpoints, and what DINOv2's have in common with them."""
+"""ViT and DeiT checkpoints, and what the other vision families have in common with them."""
 
-from collections.abc import Iterable
+import math
 from functools import partial
 from typing import Any
 
@@ -10,18 +10,20 @@ from torch import Tensor
 
 from quant.errors import ModelError
 from quant.images import Preprocessing
-from quant.layers import Layer
+from quant.layers import Layer, Norm
 from quant.models.parts import BlockRecipe, ConfigReader, Recipe, for_each_block
 from quant.models.vision import VisionConfig
 from quant.options import ClassScores
 from quant.source import Source
 from quant.weights import Weights
 
+QKV = frozenset({"query", "key", "value"})
+
 
 def read_config(source: Source) -> VisionConfig:
     reader = ConfigReader(source)
     with_teacher = any("WithTeacher" in name for name in reader.get("architectures", [""]))
-    shared = shared_config(source, patch=16)
+    shared = shared_config(reader)
     size = [shared["preprocessing"].height, shared["preprocessing"].width]
     return VisionConfig(
         **shared,
@@ -34,8 +36,8 @@ def read_config(source: Source) -> VisionConfig:
     )
 
 
-def shared_config(source: Source, patch: int) -> dict[str, Any]:
-    reader = ConfigReader(source)
+def shared_config(reader: ConfigReader) -> dict[str, Any]:
+    source = reader.source
     reader.require_task("Model", "ForImageClassification", "WithTeacher")
     reader.require("num_channels", 3)
     reader.require_attention(causal=False)
@@ -48,7 +50,7 @@ def shared_config(source: Source, patch: int) -> dict[str, Any]:
             "Save its image processor into the folder with save_pretrained()."
         )
     preprocessing = Preprocessing.from_config(preprocessor, source.config)
-    patch, width = reader.size("patch_size", patch), reader.size("hidden_size", 768)
+    patch, width = reader.size("patch_size", 16), reader.size("hidden_size", 768)
     if patch > min(preprocessing.height, preprocessing.width):
         reader.refuse("patch_size", "It must fit in the size of preprocessor_config.json.")
     classifies = any("Classification" in name for name in reader.get("architectures", [""]))
@@ -63,12 +65,16 @@ def shared_config(source: Source, patch: int) -> dict[str, Any]:
         "heads": heads,
         "num_layers": reader.size("num_hidden_layers", 12),
         "labels": tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(classes)),
-        "class_scores": _class_scores(reader, classes),
-        "qkv_bias": bool(reader.get("qkv_bias", True)),
+        "class_scores": read_class_scores(reader, classes),
+        "unbiased": frozenset() if reader.get("qkv_bias", True) else QKV,
     }
 
 
-def _class_scores(reader: ConfigReader, classes: int) -> ClassScores:
+def read_registers(reader: ConfigReader, key: str, default: int) -> int:
+    return reader.size(key, default) if reader.get(key, default) else 0
+
+
+def read_class_scores(reader: ConfigReader, classes: int) -> ClassScores:
     """What transformers' image-classification pipeline applies."""
     match reader.get("problem_type", ""):
         case "regression":
@@ -86,103 +92,151 @@ def _class_scores(reader: ConfigReader, classes: int) -> ClassScores:
     )
 
 
-def recipe(config: VisionConfig, weights: Weights) -> Recipe:
-    width, hidden = config.width, config.hidden
-    renamed = "layers.0.attention.q_proj.weight" in weights
-    *projections, output = attention_names(renamed)
-    fc1, fc2 = ("mlp.fc1", "mlp.fc2") if renamed else ("intermediate.dense", "output.dense")
+class ViT:
+    """Where a checkpoint keeps each part. Other families override what differs."""
 
-    def qkv(at: str) -> Layer:
-        return attention_input(config, weights, at, projections, "layernorm_before")
+    projection = "embeddings.patch_embeddings.projection"
+    class_tokens = ("embeddings.cls_token", "embeddings.distillation_token")
+    register_tokens = "embeddings.register_tokens"
+    position_table = "embeddings.position_embeddings"
+    antialias = False  # When that table is resampled.
+    attention_norm, mlp_norm, final_norm = "layernorm_before", "layernorm_after", "layernorm"
+    head, distilled_heads = "classifier", ("cls_classifier", "distillation_classifier")
 
-    def out(at: str) -> Layer:
-        return Layer(*weights.linear({f"{at}.{output}": width}, width))
+    def __init__(self, config: VisionConfig, weights: Weights) -> None:
+        self.config, self.weights = config, weights
+        self.width, self.hidden = config.width, config.hidden
 
-    def up(at: str) -> Layer:
-        norm = weights.layer_norm(f"{at}.layernorm_after", width, config.eps)
-        return Layer(*weights.linear({f"{at}.{fc1}": hidden}, width), norm, config.activation)
+    @classmethod
+    def recipe(cls, config: VisionConfig, weights: Weights) -> Recipe:
+        return cls(config, weights).parts()
 
-    def down(at: str) -> Layer:
-        return Layer(*weights.linear({f"{at}.{fc2}": width}, hidden))
+    def parts(self) -> Recipe:
+        block: BlockRecipe = {"qkv": self.qkv, "out": self.out, "up": self.up, "down": self.down}
+        return {
+            "patches": self.patches,
+            "lead_tokens": self.lead_tokens,
+            **({} if self.config.rope_theta else {"positions": self.positions}),
+            **for_each_block(block, self.blocks(), self.config.num_layers),
+            "norm": partial(self.norm, self.final_norm),
+            **({"classifier": self.classifier} if self.config.labels else {}),
+        }
 
-    block: BlockRecipe = {"qkv": qkv, "out": out, "up": up, "down": down}
-    return assemble(config, weights, block, "layers" if renamed else "encoder.layer")
+    def blocks(self) -> str:
+        return "layers" if "layers.0.attention.q_proj.weight" in self.weights else "encoder.layer"
 
+    def has_new_names(self) -> bool:
+        """transformers 5 writes them under `save_original_format=False`."""
+        return f"{self.blocks()}.0.attention.q_proj.weight" in self.weights
 
-def attention_names(renamed: bool) -> list[str]:
-    """Of the query, key, value and output layers. transformers 5 renamed them, and writes the new
-    names under `save_original_format=False`."""
-    if renamed:
-        return [f"attention.{letter}_proj" for letter in "qkvo"]
-    inputs = (f"attention.attention.{name}" for name in ("query", "key", "value"))
-    return [*inputs, "attention.output.dense"]
+    def attention_names(self) -> list[str]:
+        """Of the query, key, value and output layers."""
+        if self.has_new_names():
+            return [f"attention.{letter}_proj" for letter in "qkvo"]
+        inputs = (f"attention.attention.{name}" for name in ("query", "key", "value"))
+        return [*inputs, "attention.output.dense"]
 
+    def mlp_names(self) -> list[str]:
+        """Of the layers that make up the first matmul, and of the second."""
+        if self.has_new_names():
+            return ["mlp.fc1", "mlp.fc2"]
+        return ["intermediate.dense", "output.dense"]
 
-def attention_input(
-    config: VisionConfig, weights: Weights, at: str, projections: Iterable[str], norm: str
-) -> Layer:
-    names = {f"{at}.{name}": config.width for name in projections}
-    return Layer(
-        *weights.linear(names, config.width, bias=config.qkv_bias),
-        weights.layer_norm(f"{at}.{norm}", config.width, config.eps),
-    )
+    def layer_scale(self, at: str, sublayer: int) -> str | None:
+        """The LayerScale after a block's attention (1) or MLP (2)."""
+        return None
 
+    def patches(self) -> Layer:
+        at, patch = self.projection, self.config.patch
+        weight = self.weights.get(f"{at}.weight", self.width, 3, patch, patch).flatten(1)
+        if self.config.stem_norm:
+            return Layer(weight)
+        return Layer(weight, self.weights.get(f"{at}.bias", self.width).float())
 
-def assemble(config: VisionConfig, weights: Weights, block: BlockRecipe, prefix: str) -> Recipe:
-    """The whole recipe, given the makers of one block's layers and where the blocks are."""
-    width, patch = config.width, config.patch
-
-    def patches() -> Layer:
-        at = "embeddings.patch_embeddings.projection"
-        weight = weights.get(f"{at}.weight", width, 3, patch, patch).flatten(1)
-        return Layer(weight, weights.get(f"{at}.bias", width).float())
-
-    def lead_tokens() -> Tensor:
-        names = ("cls_token", "distillation_token")[: config.lead_tokens]
-        return torch.cat([weights.get(f"embeddings.{name}", 1, 1, width) for name in names], 1)
-
-    def norm() -> Tensor:
-        return torch.stack([weights.get(f"layernorm.{part}", width) for part in ("weight", "bias")])
-
-    return {
-        "patches": patches,
-        "lead_tokens": lead_tokens,
-        "positions": partial(_positions, config, weights),
-        **for_each_block(block, prefix, config.num_layers),
-        "norm": norm,
-        **({"classifier": partial(_classifier, config, weights)} if config.labels else {}),
-    }
-
-
-def _positions(config: VisionConfig, weights: Weights) -> Tensor:
-    """The position embeddings, resampled once if pictures are not of the size trained on."""
-    table = weights.get("embeddings.position_embeddings", 1, -1, config.width).float()
-    lead, patches = table[:, : config.lead_tokens], table[:, config.lead_tokens :]
-    side = round(patches.shape[1] ** 0.5)
-    is_square = side * side == patches.shape[1]
-    if table.shape[1] == config.tokens and (config.fixed_positions or not is_square):
-        return table
-    if not is_square:
-        raise ModelError(
-            f"The model's {patches.shape[1]} position embeddings form no square, so they cannot "
-            "be resampled. Give preprocessor_config.json the size that it was trained on."
+    def lead_tokens(self) -> Tensor:
+        registers = self.config.registers
+        counts = dict.fromkeys(self.class_tokens[: self.config.lead_tokens - registers], 1)
+        counts |= {self.register_tokens: registers} if registers else {}
+        return torch.cat(
+            [self.weights.get(name, 1, n, self.width) for name, n in counts.items()], 1
         )
-    if config.grid == (side, side):
-        return table
-    picture = patches.unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    resampled = F.interpolate(picture, config.grid, mode="bicubic", align_corners=False)
-    return torch.cat([lead, resampled.flatten(2).transpose(1, 2)], 1)
+
+    def positions(self) -> Tensor:
+        """One for each token, resampled once if pictures are not of the size trained on."""
+        config = self.config
+        table = self.weights.get(self.position_table, 1, -1, self.width).float()
+        positioned = config.lead_tokens - config.unpositioned
+        lead = F.pad(table[:, :positioned], (0, 0, 0, config.unpositioned))
+        return torch.cat([lead, self._resampled(table[:, positioned:])], 1)
+
+    def qkv(self, at: str) -> Layer:
+        weight, bias = self.merged(at, self.attention_names()[:-1], 3 * self.width, "query")
+        return Layer(weight, bias, self.layer_norm(f"{at}.{self.attention_norm}"))
+
+    def out(self, at: str) -> Layer:
+        name = f"{at}.{self.attention_names()[-1]}"
+        return self._scaled(name, self.width, "out", self.layer_scale(at, 1))
+
+    def up(self, at: str) -> Layer:
+        activation, gated = self.config.activation, self.config.gated
+        weight, bias = self.merged(at, self.mlp_names()[:-1], (1 + gated) * self.hidden, "mlp")
+        return Layer(weight, bias, self.layer_norm(f"{at}.{self.mlp_norm}"), activation, gated)
+
+    def down(self, at: str) -> Layer:
+        name = f"{at}.{self.mlp_names()[-1]}"
+        return self._scaled(name, self.hidden, "mlp", self.layer_scale(at, 2))
+
+    def layer_norm(self, name: str) -> Norm:
+        return self.weights.layer_norm(name, self.width, self.config.eps)
+
+    def norm(self, name: str) -> Tensor:
+        """A norm that no matmul follows, as [2, width]: its weight and bias."""
+        fields = ("weight", "bias")
+        return torch.stack([self.weights.get(f"{name}.{field}", self.width) for field in fields])
+
+    def classifier(self) -> Layer:
+        classes, reads = len(self.config.labels), self.config.classifier_input
+        if reads != "lead":
+            inputs = 2 * self.width if reads == "cls_and_mean" else self.width
+            return Layer(*self.weights.linear({self.head: classes}, inputs))
+        # The mean of two classifiers, each on its own token, is one classifier on both.
+        both, bias = self.weights.linear(dict.fromkeys(self.distilled_heads, classes), self.width)
+        return Layer(
+            torch.cat(both.chunk(2), 1) / 2, None if bias is None else bias.view(2, -1).mean(0)
+        )
+
+    def merged(
+        self, at: str, names: list[str], rows: int, role: str
+    ) -> tuple[Tensor, Tensor | None]:
+        """Layers of equal size that read the same input, and have `rows` together."""
+        modules = {f"{at}.{name}": rows // len(names) for name in names}
+        return self.weights.linear(modules, self.width, bias=role not in self.config.unbiased)
+
+    def _scaled(self, name: str, inputs: int, role: str, layer_scale: str | None) -> Layer:
+        """A layer with the LayerScale that follows it folded in."""
+        biased = role not in self.config.unbiased
+        weight, bias = self.weights.linear({name: self.width}, inputs, bias=biased)
+        if layer_scale is None:
+            return Layer(weight, bias)
+        scale = self.weights.get(layer_scale, self.width).float()
+        return Layer(weight * scale[:, None], None if bias is None else bias * scale)
+
+    def _resampled(self, patches: Tensor) -> Tensor:
+        grid, count = self.config.grid, patches.shape[1]
+        side = math.isqrt(count)
+        is_square = side * side == count
+        if count == math.prod(grid) and (self.config.fixed_positions or not is_square):
+            return patches
+        if not is_square:
+            raise ModelError(
+                f"The model's {count} position embeddings form no square, so they cannot be "
+                "resampled. Give its image processor the size that it was trained on."
+            )
+        if grid == (side, side):
+            return patches
+        picture = patches.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        picture = F.interpolate(picture, grid, mode="bicubic", antialias=self.antialias)
+        return picture.flatten(2).transpose(1, 2)
 
 
-def _classifier(config: VisionConfig, weights: Weights) -> Layer:
-    classes, width = len(config.labels), config.width
-    if config.classifier_input != "lead":
-        inputs = 2 * width if config.classifier_input == "cls_and_mean" else width
-        return Layer(*weights.linear({"classifier": classes}, inputs))
-    # The mean of two classifiers, each on its own token, is one classifier on both.
-    both, bias = weights.linear(
-        {"cls_classifier": classes, "distillation_classifier": classes}, width
-    )
-    return Layer(
-        torch.cat(both.chunk(2), 1) / 2, None if bias is None else bias.view(2, -1).mean(0)
-    )
+recipe = ViT.recipe

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
 
 import huggingface_hub
 import pytest
@@ -191,3 +192,31 @@ def test_a_file_that_cannot_be_fetched_is_named(hub, caplog):
     hub.note_listing()
     with pytest.raises(ModelError, match=r"lacks generation_config.json of.*hf download"):
         Source.open("someone/tiny")
+
+
+@pytest.mark.parametrize("save", [{}, {"max_shard_size": "200KB"}])
+def test_a_download_takes_the_small_files_and_one_copy_of_the_weights(tmp_path, monkeypatch, save):
+    remote, local = tiny.multimodal(tmp_path / "hub", "mistral3", {}, **save), tmp_path / "local"
+    tiny.edit(remote, "chat_template.json", chat_template="")
+    needed = {file.name for file in remote.iterdir()}
+    for copy in "consolidated.safetensors", "model.fp16.safetensors", "consolidated.00.pt":
+        (remote / copy).touch()
+
+    def download(name, *, allow_patterns, **options):
+        for file in remote.iterdir():
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
+                shutil.copy(file, local)
+        return local
+
+    local.mkdir()
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert Source.open("someone/multimodal").weight_files()
+    assert {file.name for file in local.iterdir()} == needed
+
+
+def test_a_timm_model_in_the_hubs_cache_needs_no_network(hub, caplog):
+    for file in hub.snapshot.glob("*.json"):
+        file.unlink()
+    tiny.edit(hub.snapshot, architecture="vit_tiny_patch16_224", pretrained_cfg={})
+    assert Source.open("someone/tiny").kind == "vision"
+    assert (hub.calls, caplog.text) == (0, "")
