@@ -16,7 +16,7 @@ def decode_text(data: bytes, path: Path) -> str:
     """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with plain line ends."""
     # Not charset-normalizer, whose scores take valid UTF-8 such as "Price: 5 €" for a code page.
     found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
-    encoding = found["encoding"] or "utf-8"
+    encoding = found["encoding"] or "Windows-1252"  # It names none if there are control characters.
     if not encoding.lower().startswith("utf"):
         log.warning("%s is not UTF-8, so it is read as %s", path, encoding)
     return re.sub(r"\r\n?", "\n", data.decode(encoding, errors="replace"))

@@ -50,9 +50,10 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 def _from_text(path: Path, text: str) -> list[Prompt]:
     """A prompt on each line, unless the file is JSON under another name."""
-    if _LIKE_JSON.match(text):
+    if _LIKE_JSON.match(text) and text.rstrip().endswith(("]", "}")):
         return _from_json(path, text)
-    if re.search(r"^[ \t]*[{\[]", text, re.MULTILINE):  # There may be records under a title.
+    # Records may stand under a title or above a footer. One alone may be a prompt about JSON.
+    if _LIKE_JSON.match(text) or len(re.findall(r'^\s*\{\s*"', text, re.MULTILINE)) > 1:
         with contextlib.suppress(LoadTestError):
             return _from_json(path, text)
     return [Prompt(line) for line in text.split("\n") if line.strip()]

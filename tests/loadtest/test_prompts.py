@@ -60,6 +60,18 @@ def test_a_text_may_begin_with_brackets_or_quotes(tmp_path, first):
     assert read(tmp_path, "\n".join(lines), "prompts.txt") == list(map(Prompt, lines))
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["# How do I sort?", "// What is this?", '["x"]'],
+        ["Translate this", '{"text": "hola"}'],
+        ['["a", "b"]', "Sort this"],
+    ],
+)
+def test_a_text_with_one_line_of_json_loses_no_prompt(tmp_path, lines):
+    assert read(tmp_path, "\n".join(lines), "prompts.txt") == list(map(Prompt, lines))
+
+
 def test_a_text_file_may_be_as_windows_saved_it(tmp_path):
     content = "Café “crème”\r\n5 €\r\n".encode("cp1252")
     assert read(tmp_path, content, "prompts.txt") == [Prompt("Café “crème”"), Prompt("5 €")]

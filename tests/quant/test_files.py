@@ -18,6 +18,13 @@ def test_text_that_a_guess_by_statistics_would_misread(text, encoding):
     assert decode_text(text.encode(encoding), PATH) == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("control", ["\x1a", "\x1b[0m"])
+def test_a_control_character_changes_no_other(encoding, control):
+    text = f"source: /modèles/a\n{control}"
+    assert decode_text(text.encode(encoding), PATH) == text
+
+
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
 def test_utf8_is_always_utf8(text):
     assert decode_text(text.encode(), PATH) == text

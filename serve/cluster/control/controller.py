@@ -308,7 +308,9 @@ class Controller:
             return
         self._remove(version, replica)
         version.problem = problem
-        self._events.append((model.name, [ReplicaFailed()]))
+        # A user whose `load` fails is told so, and the model that serves is none the worse.
+        if version is not model.pending or version.order.revision is not None:
+            self._events.append((model.name, [ReplicaFailed()]))
         # Ray takes some seconds to see that a node is dead, and meanwhile it looks inviting.
         misplaced = died and replica.status.state == "pending" and actors.node_is_dead(replica)
         if replica.status.state not in ("ready", "draining") and not misplaced:

@@ -78,8 +78,10 @@ class Model:
         return [v for v in (self.current, self.pending, *self.retired) if v is not None]
 
     def wanted(self, version: Version) -> int:
-        """How many replicas it needs. To replace another version, it must show that it can run."""
-        on_trial = version is self.pending and self.current is not None
+        """How many replicas it needs. To replace another version, or if a user waits to hear
+        whether it loads, it must show that it can run."""
+        asked_for = version.order.revision is None
+        on_trial = version is self.pending and (self.current is not None or asked_for)
         return max(version.settings.replicas, on_trial)
 
     def load(self, order: Order) -> Version | None:

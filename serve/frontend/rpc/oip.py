@@ -123,6 +123,7 @@ class OpenInference(Servicer):
         async with asyncio.TaskGroup() as answers:
             async for request, origin in requests:
                 answers.create_task(answer(request, origin))
+                del request  # It is freed with its answer, and not with the next request.
                 # While the client reads nothing, neither do we, or refusals would pile up.
                 async with writing:
                     pass

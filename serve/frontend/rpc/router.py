@@ -126,6 +126,7 @@ class _Rpc:
     async def _requests(self, context: Context) -> AsyncIterator[tuple[Message, Origin]]:
         while received := await self._receive(context):
             yield received
+            del received  # Or an idle stream would keep its last message, uncounted.
 
     async def _only_request(self, context: Context) -> tuple[Message, Origin]:
         if received := await self._receive(context):

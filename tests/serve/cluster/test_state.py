@@ -84,3 +84,9 @@ def test_a_version_with_no_replicas_must_run_once_to_replace_another(model):
     assert (model.wanted(model.current), model.wanted(pending)) == (0, 1)
     model.promote()
     assert model.wanted(pending) == 0
+
+
+def test_a_first_load_with_no_replicas_is_tried_too_unless_a_config_declares_it():
+    for revision, replicas in [(None, 1), (0, 0)]:
+        model = Model("m")
+        assert model.wanted(model.load(order("first", revision, replicas=0))) == replicas

@@ -30,6 +30,7 @@ from serve.frontend.validation import weighed_json
 from serve.metrics.requests import RequestMetrics
 from serve.stubs import open_inference_pb2 as oip
 from serve.stubs import warmserve_pb2 as pb
+from serve.stubs.open_inference_pb2_grpc import GRPCInferenceServiceStub
 from tests.serve.frontend.helpers import TIMEOUT, http
 
 MiB = 1 << 20
@@ -128,6 +129,28 @@ def test_a_refused_request_is_freed_at_once(server, client):
 
     before = resident_after(2)
     assert resident_after(5) - before < 200 * MiB
+
+
+def test_an_idle_stream_keeps_no_message(server):
+    process, done = psutil.Process(server.process.pid), threading.Event()
+    message = oip.ModelInferRequest(model_name="vit", raw_input_contents=[bytes(50 * MiB)])
+
+    def requests():
+        yield message
+        done.wait(TIMEOUT)
+
+    def resident_with(count):
+        for _ in range(count):
+            streams.append(GRPCInferenceServiceStub(channel).ModelStreamInfer(requests()))
+            assert next(streams[-1]).error_message
+        return process.memory_info().rss
+
+    with grpc.insecure_channel(server.address) as channel:
+        streams = []
+        before = resident_with(2)
+        grown = resident_with(6) - before
+        done.set()
+    assert grown < 150 * MiB
 
 
 def test_a_large_pictures_memory_goes_back_to_the_system(server, client):
