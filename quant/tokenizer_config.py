@@ -16,6 +16,7 @@ from tokenizers.processors import TemplateProcessing
 from quant.checkpoint.manifest import NAME
 from quant.errors import ModelError
 from quant.source import read_json
+from quant.tokenizer_classes import IN_TRANSFORMERS
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def assemble(folder: Path) -> Assembled:
     if name in _CLASSES and isinstance(stored.model, BPE):
         settings = _CLASSES[name].special_tokens | settings
         backend = _rebuilt(stored, _CLASSES[name], settings)
-    elif name not in _PLAIN_CLASSES:
+    elif name in IN_TRANSFORMERS and name not in _PLAIN_CLASSES:
         _refuse(folder, "tokenizer_class", name, "TokenizersBackend")
     _refuse_settings(folder, settings, backend)
 

@@ -14,6 +14,7 @@ from quant.checkpoint.write import write_checkpoint
 from quant.errors import ModelError
 from quant.source import Source
 from quant.tokenizer import Tokenizer, TokenizerFiles
+from quant.tokenizer_classes import IN_TRANSFORMERS
 from tests import tiny
 
 TEXTS = [
@@ -256,6 +257,15 @@ def test_what_cannot_be_followed_is_refused_by_name(tmp_path, key, value):
     words = tokenizers.Tokenizer(models.WordLevel({"a": 0}, "a"))
     with pytest.raises(ModelError, match=f"has {key}=.*tokenizer_config.json"):
         TokenizerFiles.read(save(tmp_path, words, **{key: value}))
+
+
+def test_a_class_that_transformers_lacks_takes_tokenizer_json_as_it_is(tiny_llama, tmp_path):
+    known = {name for name in dir(transformers) if name.endswith("Tokenizer")}
+    assert known - IN_TRANSFORMERS == {"AutoTokenizer", "PreTrainedTokenizer"}
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    tiny.edit(folder, "tokenizer_config.json", tokenizer_class="YiTokenizer")
+    expected = transformers.AutoTokenizer.from_pretrained(folder)("Hi <|end|>").input_ids
+    assert Tokenizer(TokenizerFiles.read(folder)).encode("Hi <|end|>") == expected
 
 
 def test_a_checkpoint_has_its_originals_tokens_and_is_never_refused(tiny_llama, tmp_path, caplog):
