@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from quant.files import decode_text
+from quant.inputs.files import decode_text
 from serve.errors import InvalidArgument
 
 MAX_BYTES = 16 << 20

@@ -10,7 +10,7 @@ from loadtest.compare.isolation import isolated
 from loadtest.compare.probe import Probe
 from loadtest.compare.scoreboard import Scoreboard
 from quant.options import default_cache_dir
-from quant.source import Source
+from quant.sources.source import Source
 
 
 def measure(board: Scoreboard, vision: str, text: str) -> None:

@@ -12,7 +12,7 @@ from loadtest.compare.isolation import in_new_process, isolated
 from loadtest.compare.probe import Probe
 from loadtest.compare.scoreboard import Scoreboard, median_seconds
 from quant import system
-from quant.source import Source
+from quant.sources.source import Source
 
 LONG_PROMPT = 1024
 

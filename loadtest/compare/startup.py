@@ -8,8 +8,8 @@ from pathlib import Path
 from loadtest.compare.isolation import in_new_process
 from loadtest.compare.scoreboard import Scoreboard
 from loadtest.processes import ServerProcess
-from quant.images import Preprocessing
-from quant.source import Source
+from quant.inputs.images import Preprocessing
+from quant.sources.source import Source
 
 BUCKETS = (1, 2, 4, 8)
 

@@ -12,7 +12,7 @@ from loadtest.compare.isolation import isolated
 from loadtest.compare.llama_cpp import LlamaCpp
 from loadtest.compare.scoreboard import Measure, Scoreboard, fastest
 from quant import system
-from quant.source import Source
+from quant.sources.source import Source
 from serve.client import Client
 
 STREAMS, SHORT_PROMPT, NEW_TOKENS, LONG_PROMPT, SYSTEM_PROMPT = 16, 16, 128, 512, 500

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 import quant
 from loadtest.compare.scoreboard import Measure, Scoreboard, median_seconds
 from loadtest.compare.vision_models import float_model
-from quant.compile import torch_private
+from quant import torch_private
 from quant.events import Event, GuardsTimed
+from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.runners.module import ModuleRunner
 from quant.runners.vision import VisionRunner
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
 
 STOCK, OURS = "torchao, torch.compile(dynamic=False)", "warmserve"
 TOKENS, WIDTH, HIDDEN = 197, 768, 3072  # As in ViT-B/16.

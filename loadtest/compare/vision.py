@@ -14,9 +14,9 @@ from loadtest.compare.isolation import in_new_process, isolated
 from loadtest.compare.scoreboard import Scoreboard, fastest
 from loadtest.compare.vision_models import Engine, OnnxRuntime, Transformers, export_int8
 from loadtest.errors import LoadTestError
-from quant.evaluation import kl_divergence
-from quant.images import decode_image
-from quant.source import Source
+from quant.inputs.images import decode_image
+from quant.sources.source import Source
+from quant.tools.evaluation import kl_divergence
 
 CLIENTS = 8
 FLOAT, ENGINE, SERVER = "transformers float32", "warmserve engine", "warmserve, JPEG over gRPC"

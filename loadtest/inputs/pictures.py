@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from loadtest.errors import LoadTestError
-from quant.files import PICTURE_SUFFIXES, find_pictures
+from quant.inputs.files import PICTURE_SUFFIXES, find_pictures
 
 # Pictures are held in memory, so that the disk takes no part in a measurement.
 MAX_BYTES = 512 << 20

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from loadtest.errors import LoadTestError
-from quant.files import decode_text
+from quant.inputs.files import decode_text
 
 
 class LineError(LoadTestError):

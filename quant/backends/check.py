@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape, Backend
 from quant.backends.reference import ReferenceBackend
 from quant.errors import BackendError
 from quant.formats.base import Weight
 from quant.formats.int4 import INT4_GROUP, INT4_LIMIT, Int4Weight
 from quant.formats.int8 import INT8_LIMIT, Int8Weight
+from quant.formats.layer import Layer, LayerFormat
 from quant.formats.rotation import ROTATION_GROUP, Rotation, mix
 from quant.formats.schemes import FLOAT, SCHEMES, W8A8, outside_blocks
-from quant.layers import Layer, LayerFormat
+from quant.ops import BLOCK_SIZE, AttentionMetadata, AttentionShape, Backend
 from quant.options import Scheme
 
 _ROWS, _DEPTH = 70, 256  # Rows fill no whole number of any back end's tiles.

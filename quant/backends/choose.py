@@ -11,15 +11,15 @@ from pathlib import Path
 import torch
 
 from quant import system
-from quant.backends.base import Backend
 from quant.backends.check import check
 from quant.backends.native.backend import NativeBackend
 from quant.backends.native.build import find_compiler
 from quant.backends.onednn import OnednnBackend
 from quant.backends.reference import ReferenceBackend
 from quant.errors import BackendError
+from quant.formats.layer import Layer
 from quant.formats.schemes import SCHEMES, quantize_layer
-from quant.layers import Layer
+from quant.ops import Backend
 from quant.options import BackendName, LoadOptions, Scheme
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from quant import system
-from quant.backends.base import Backend, Linear
 from quant.backends.reference import ReferenceBackend, ReferenceLinear, opaque
 from quant.errors import BackendError
+from quant.formats.layer import Layer
 from quant.formats.rotation import padded
 from quant.formats.schemes import W8A8
-from quant.layers import Layer
+from quant.ops import Backend, Linear
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant.backends.base import (
+from quant.formats.layer import Activation, Layer, LayerFormat
+from quant.formats.rotation import ROTATION_GROUP, Rotation, rotate
+from quant.formats.schemes import SCHEMES, WEIGHTS
+from quant.ops import (
     BLOCK_SIZE,
     AttentionMetadata,
     AttentionShape,
@@ -17,9 +20,6 @@ from quant.backends.base import (
     Linear,
     PagedAttention,
 )
-from quant.formats.rotation import ROTATION_GROUP, Rotation, rotate
-from quant.formats.schemes import SCHEMES, WEIGHTS
-from quant.layers import Activation, Layer, LayerFormat
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from quant.formats.floating import FLOATS
+from quant.formats.layer import Activation, Layer, Norm
 from quant.formats.rotation import Rotation, padded
 from quant.formats.schemes import FLOAT, SCHEMES, WEIGHTS
-from quant.layers import Activation, Layer, Norm
 from quant.models.decoder_config import DecoderConfig
 from quant.options import Scheme
-from quant.source import Source
+from quant.sources.source import Source
 
 Description = dict[str, Any]
 

@@ -8,14 +8,14 @@ from typing import NoReturn
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from quant.cache import content_digests
-from quant.checkpoint.manifest import NAME, damaged
 from quant.checkpoint.parts import Description, decode, dimensions
+from quant.disk.cache import content_digests
 from quant.errors import ModelError
-from quant.layers import Layer
+from quant.formats.layer import Layer
 from quant.models.parts import Recipe
 from quant.options import Scheme
-from quant.source import Source
+from quant.sources.manifest import NAME, damaged
+from quant.sources.source import Source
 
 _MALFORMED = (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError)
 

@@ -11,8 +11,8 @@ from quant.errors import ModelError
 from quant.formats.floating import FloatWeight
 from quant.formats.int4 import Int4Weight
 from quant.formats.int8 import Int8Weight
+from quant.formats.layer import Layer, LayerFormat
 from quant.formats.rotation import Rotation, padded
-from quant.layers import Layer, LayerFormat
 from quant.options import Scheme
 
 FLOAT = LayerFormat(FloatWeight, rotated=False, int8_inputs=False)

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quant import system
-from quant.backends.base import Linear
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend, ReferenceLinear
 from quant.backends.triton.backend import TritonBackend
-from quant.layers import Layer
+from quant.formats.layer import Layer
+from quant.ops import Linear
 
 # Which is faster depends on the shapes, so the baseline is the better of the two.
 MODES: dict[str, dict[str, Any]] = {

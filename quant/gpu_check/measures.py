@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant.backends.base import Backend
 from quant.backends.check import check
 from quant.backends.reference import ReferenceBackend
 from quant.backends.triton import matmul
 from quant.backends.triton.backend import TritonBackend
-from quant.compile.timing import replay_seconds
+from quant.backends.triton.timing import replay_seconds
 from quant.gpu_check import models
 from quant.gpu_check.baseline import MODES, Bfloat16Backend
+from quant.ops import Backend
 from quant.options import Scheme
 
 # The most mean KL divergence, in nats, from `reference` in the same scheme.

@@ -9,19 +9,20 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from quant.backends.base import BLOCK_SIZE, AttentionShape, Backend, PagedAttention
-from quant.compile.choose import graphs_for
-from quant.compile.graphs import Compilation, Graphs
+from quant.disk.sealed import SealedFolder
 from quant.events import discard
-from quant.images import Preprocessing
-from quant.loading import LoadedParts, quantized
-from quant.models import decoder, llama, vision, vit
+from quant.execute.choose import graphs_for
+from quant.execute.graphs import Compilation, Graphs
+from quant.execute.loading import LoadedParts, quantized
+from quant.inputs.images import Preprocessing
+from quant.models import decoder, vision
 from quant.models.decoder_config import BlockConfig, DecoderConfig
+from quant.models.families import llama, vit
 from quant.models.parts import Recipe
 from quant.models.rope import Rope
+from quant.ops import BLOCK_SIZE, AttentionShape, Backend, PagedAttention
 from quant.options import Scheme
-from quant.sealed import SealedFolder
-from quant.weights import Weights
+from quant.sources.weights import Weights
 
 CONTEXT = 4096  # Tokens that the decoder's cache and block table hold.
 

@@ -1,1 +1,1 @@
-"""Two networks, and for each family a file that maps its checkpoints onto one of them."""
+"""Two networks, each written once, and the families whose checkpoints map onto them."""

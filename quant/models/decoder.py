@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from quant.backends.base import AttentionMetadata, Linear
 from quant.models.decoder_config import DecoderConfig, Experts
 from quant.models.kv_layout import KvLayout
 from quant.models.parts import Parts
+from quant.ops import AttentionMetadata, Linear
 
 # Blocks in one graph, at most, where each bucket is compiled. Longer ranges start more slowly, and
 # shorter ones enter more graphs in each step.

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from quant.backends.base import BLOCK_SIZE, AttentionShape
 from quant.errors import ModelError
+from quant.formats.layer import Activation
 from quant.formats.rotation import padded
 from quant.formats.schemes import SCHEMES
-from quant.layers import Activation
 from quant.models.kv_layout import KvLayout
 from quant.models.parts import ConfigReader, scheme_of
 from quant.models.rope import Rope
+from quant.ops import BLOCK_SIZE, AttentionShape
 from quant.options import Scheme
-from quant.source import Source
-from quant.weights import Weights
+from quant.sources.source import Source
+from quant.sources.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from torch import Tensor
 
-from quant.backends.base import Backend, Linear
 from quant.errors import ModelError
+from quant.formats.layer import Activation, Layer
 from quant.formats.schemes import outside_blocks
-from quant.layers import Activation, Layer
+from quant.ops import Backend, Linear
 from quant.options import Scheme
-from quant.source import Source
+from quant.sources.source import Source
 
 # Each part is read only when it is asked for, so no more than one is ever in memory in float.
 Recipe = dict[str, Callable[[], Layer | Tensor]]

@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from quant.backends.base import BLOCK_SIZE, AttentionMetadata
 from quant.models import decoder, vision
 from quant.models.decoder_config import DecoderConfig
 from quant.models.parts import Parts
+from quant.ops import BLOCK_SIZE, AttentionMetadata
 
 Stage = Callable[[Parts], nn.Module]
 

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from quant.images import Preprocessing
-from quant.layers import Activation
+from quant.formats.layer import Activation
+from quant.inputs.images import Preprocessing
 from quant.models.parts import Parts
 from quant.options import ClassScores, Pooling
 

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from quant.backends.base import Backend
 from quant.backends.choose import choose
 from quant.errors import ModelError
 from quant.formats.schemes import FLOAT, SCHEMES
 from quant.modules.attention import SplitAttention, leave_fast_paths
 from quant.modules.linear import QuantizedLinear
 from quant.modules.mixin import Mixin, reaches_stock_forward
+from quant.ops import Backend
 from quant.options import BackendName, LoadOptions, Scheme
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from quant.backends.base import Backend, Linear
 from quant.errors import BackendError, InputError, ModelError
+from quant.formats.layer import Layer
 from quant.formats.schemes import quantize_layer
-from quant.layers import Layer
 from quant.modules.lazy import lazy_weight
 from quant.modules.mixin import Mixin
+from quant.ops import Backend, Linear
 from quant.options import Scheme
 
 _PROBE = 256.0  # Lifts the weights clear of the bias's rounding error.

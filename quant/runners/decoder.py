@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant.backends.base import BLOCK_SIZE
 from quant.events import Padded
-from quant.loading import load
+from quant.execute.loading import load
+from quant.execute.runtime import Runtime
 from quant.models.decoder import Embedding, Head, layer_ranges
 from quant.models.decoder_config import DecoderConfig
 from quant.models.kv_layout import KvLayout
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.ops import BLOCK_SIZE
+from quant.sources.source import Source
 
 __all__ = ["BLOCK_SIZE", "Chunk", "DecoderRunner"]
 

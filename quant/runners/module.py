@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from quant.backends.base import Linear
 from quant.errors import ModelError
-from quant.loading import release_freed_memory
+from quant.execute.loading import release_freed_memory
+from quant.execute.runtime import Runtime
 from quant.modules.convert import convert
-from quant.runtime import Runtime
+from quant.ops import Linear
 
 
 class ModuleRunner:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from quant.loading import load
+from quant.execute.loading import load
+from quant.execute.runtime import Runtime
 from quant.models.vision import Block, Stem, Tail, VisionConfig
 from quant.options import Pooling
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
 
 
 class VisionRunner:

@@ -12,13 +12,13 @@ import rich.progress
 from rich.console import Console
 from rich.filesize import decimal
 
-from quant.checkpoint.manifest import Manifest
 from quant.progress import Progress
+from quant.sources.manifest import Manifest
 from serve.cli.output import harmless
 
 if TYPE_CHECKING:  # These import torch.
-    from quant.doctor import BackendReport
-    from quant.evaluation import Evaluation
+    from quant.tools.doctor import BackendReport
+    from quant.tools.evaluation import Evaluation
     from serve.engines.traps import Diagnosis
 
 _WORST_LAYERS = 5

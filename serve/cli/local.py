@@ -55,10 +55,10 @@ def quantize(
     """Write a quantized checkpoint, which `run` loads on any back end without the original."""
     import torch
 
-    from quant.checkpoint.write import require_calibratable, write_checkpoint
-    from quant.samples import text_windows
-    from quant.source import DEFAULT_SCHEME, Source
+    from quant.sources.source import DEFAULT_SCHEME, Source
     from quant.system import usable_cores
+    from quant.tools.quantize import require_calibratable, write_checkpoint
+    from quant.tools.samples import text_windows
 
     torch.set_num_threads(threads or usable_cores())
     source = Source.open(model, allow_pickle=True)
@@ -99,10 +99,10 @@ def evaluate(
 ) -> None:
     """Measure what quantizing loses against float32, on your own text or photos."""
     from quant.errors import InputError
-    from quant.evaluation import evaluate_pictures, evaluate_text, open_original
-    from quant.runtime import Runtime
-    from quant.samples import read_pictures, text_windows
-    from quant.source import Source
+    from quant.execute.runtime import Runtime
+    from quant.sources.source import Source
+    from quant.tools.evaluation import evaluate_pictures, evaluate_text, open_original
+    from quant.tools.samples import read_pictures, text_windows
 
     source = Source.open(model, allow_pickle=True)
     if data is None:
@@ -143,7 +143,7 @@ def doctor(
     import torch
 
     from quant import system
-    from quant.doctor import examine_backends
+    from quant.tools.doctor import examine_backends
     from serve.engines.traps import diagnose
     from serve.settings import ModelSettings
 

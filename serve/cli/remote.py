@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from quant.files import PICTURE_SUFFIXES, find_pictures
+from quant.inputs.files import PICTURE_SUFFIXES, find_pictures
 from serve.cli import output
 from serve.cli.flags import Command, setting_flags, with_parameters
 from serve.client import DEFAULT_ADDRESS, Client, Tls
@@ -229,7 +229,9 @@ def load(
     if not (model := model or Path(source).name):
         raise InvalidArgument("Give a MODEL to load, or --model NAME to reload")
     if template := options["chat_template"]:
-        from quant.tokenizer import read_template_setting  # Slow to import, and rarely needed.
+        from quant.inputs.tokenizer import (
+            read_template_setting,  # Slow to import, and rarely needed.
+        )
 
         options["chat_template"] = read_template_setting(template)
     with output.waiting(f"Loading {model}"):

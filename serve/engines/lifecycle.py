@@ -9,8 +9,8 @@ import torch
 
 from quant.errors import InputError, QuantError, UnwarmedShapeError
 from quant.events import Warmed
-from quant.onednn_log import OnednnLog
-from quant.runtime import Runtime
+from quant.execute.onednn_log import OnednnLog
+from quant.execute.runtime import Runtime
 from quant.system import cpu_name
 from serve.engines.messages import EngineInfo
 from serve.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, ServeError

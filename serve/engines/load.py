@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from quant.events import Emit, discard
-from quant.onednn_log import OnednnLog
+from quant.execute.onednn_log import OnednnLog
+from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.runners.vision import VisionRunner
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
 from serve.engines.batch import BatchEngine, BatchModel
 from serve.engines.buckets import powers_of_two
 from serve.engines.generate.engine import TextEngine

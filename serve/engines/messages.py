@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from quant.generation import GenerationDefaults
-from quant.images import Preprocessing
+from quant.inputs.images import Preprocessing
+from quant.inputs.tokenizer import TokenizerFiles
 from quant.options import ClassScores
-from quant.tokenizer import TokenizerFiles
+from quant.sources.generation import GenerationDefaults
 from serve.errors import ServeError
 
 Array = NDArray[Any]

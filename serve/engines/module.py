@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from quant.errors import InputError, ModelError
+from quant.execute.runtime import Runtime
 from quant.runners.module import ModuleRunner, flatten_output
-from quant.runtime import Runtime
 from serve.engines.batch import as_numpy, copy_checked
 from serve.engines.lifecycle import one_line
 from serve.engines.messages import Array, ModuleCard, Row, TensorSpec

@@ -8,13 +8,13 @@ from typing import cast
 
 import numpy as np
 
-from quant.doctor import LayersReport, examine_layers
 from quant.errors import ModelError
 from quant.events import Event, GuardsTimed, OnednnMiss, Recompiled, SlowFallback, Warmed
+from quant.execute.runtime import Runtime
 from quant.options import BackendName, LoadOptions
 from quant.progress import Progress, silent
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
+from quant.tools.doctor import LayersReport, examine_layers
 from serve.engines.batch import BatchEngine
 from serve.engines.generate.engine import TextEngine
 from serve.engines.load import load_engine

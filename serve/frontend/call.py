@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from quant.images import NeedsMemory, Preprocessing, decode_image
+from quant.inputs.images import NeedsMemory, Preprocessing, decode_image
+from quant.inputs.tokenizer import Tokenizer
 from quant.system import usable_cpus
-from quant.tokenizer import Tokenizer
 from serve.engines.messages import Row, TextCard, VisionCard
 from serve.errors import TooLarge
 from serve.frontend.admission import Admission

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry
 
-from quant.images import release_memory_promptly
-from quant.tokenizer import is_template
+from quant.inputs.images import release_memory_promptly
+from quant.inputs.tokenizer import is_template
 from serve.engines.messages import Card
 from serve.errors import InvalidArgument, ServeError, Unavailable
 from serve.frontend.admission import Admission

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from quant.tokenizer import Detokenizer, Tokenizer
+from quant.inputs.tokenizer import Detokenizer, Tokenizer
 from serve.engines.messages import FinishReason, Logprob, TextCard, TextRequest, TextUpdate
 from serve.frontend.call import Call
 from serve.frontend.sampling import SamplingParameters

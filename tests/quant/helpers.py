@@ -2,11 +2,11 @@
 
 import torch
 
+from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.runners.decoder import BLOCK_SIZE, Chunk, DecoderRunner
 from quant.runners.vision import VisionRunner
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
 
 TOKENS = [72, 101, 108, 108, 111, 33]
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from quant import system
 from quant.backends import choose
-from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape
 from quant.backends.check import check
 from quant.backends.native import build
 from quant.backends.native.backend import NativeBackend
@@ -18,10 +17,11 @@ from quant.backends.onednn import OnednnBackend, operands_for
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend, ReferenceLinear
 from quant.errors import BackendError
 from quant.formats.int8 import Int8Weight
+from quant.formats.layer import Layer, Norm
 from quant.formats.rotation import ROTATION_GROUP, Rotation, mix
 from quant.formats.schemes import quantize_layer
-from quant.layers import Layer, Norm
 from quant.models.rope import Rope
+from quant.ops import BLOCK_SIZE, AttentionMetadata, AttentionShape
 from quant.options import LoadOptions
 
 SCHEMES = ["none", "w8", "w8a8", "w4a8"]

@@ -11,15 +11,15 @@ import psutil
 import pytest
 import torch
 
-from quant import cache
 from quant.backends.native.backend import NativeBackend
+from quant.disk import cache
+from quant.disk.sealed import SealedFolder
 from quant.errors import QuantError
-from quant.loading import load
+from quant.execute.loading import load
+from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.runners.vision import VisionRunner
-from quant.runtime import Runtime
-from quant.sealed import SealedFolder
-from quant.source import Source
+from quant.sources.source import Source
 from tests import tiny
 
 CODE = (".cpp", ".so", ".program")

@@ -10,9 +10,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from quant.checkpoint.read import checkpoint_recipe
-from quant.checkpoint.write import write_checkpoint
 from quant.errors import ModelError, QuantError
-from quant.source import Source
+from quant.sources.source import Source
+from quant.tools.quantize import write_checkpoint
 from tests import tiny
 from tests.quant.helpers import logits_of
 

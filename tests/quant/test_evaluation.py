@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from torch.distributions import Bernoulli
 
 from quant.errors import InputError
-from quant.evaluation import evaluate_pictures, evaluate_text, kl_divergence
 from quant.runners.vision import VisionRunner
-from quant.samples import read_pictures, read_text, text_windows
-from quant.source import Source
+from quant.sources.source import Source
+from quant.tools.evaluation import evaluate_pictures, evaluate_text, kl_divergence
+from quant.tools.samples import read_pictures, read_text, text_windows
 from tests import tiny
 from tests.quant.helpers import eager_runtime
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 import transformers
 
-from quant.checkpoint.write import write_checkpoint
 from quant.errors import ModelError
-from quant.evaluation import kl_divergence
+from quant.execute.runtime import Runtime
 from quant.models.decoder_config import DecoderConfig
 from quant.options import LoadOptions
 from quant.runners.decoder import DecoderRunner
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
+from quant.tools.evaluation import kl_divergence
+from quant.tools.quantize import write_checkpoint
 from tests import tiny
 from tests.quant.helpers import chunk_of
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quant.files import decode_text, find_pictures
+from quant.inputs.files import decode_text, find_pictures
 
 PATH = Path("notes.txt")
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from quant import events
-from quant.compile.graphs import GUARD_SAMPLE_PERIOD
 from quant.errors import ModelError, UnwarmedShapeError
+from quant.execute.graphs import GUARD_SAMPLE_PERIOD
+from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
-from quant.runtime import Runtime
 
 
 class Scale(nn.Module):

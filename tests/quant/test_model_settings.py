@@ -10,12 +10,12 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from quant.checkpoint.write import write_checkpoint
 from quant.errors import ModelError
-from quant.generation import GenerationDefaults
 from quant.models.decoder_config import DecoderConfig
 from quant.runners.vision import VisionRunner
-from quant.source import Source
+from quant.sources.generation import GenerationDefaults
+from quant.sources.source import Source
+from quant.tools.quantize import write_checkpoint
 from tests import tiny
 from tests.quant.helpers import TOKENS, eager_runtime, logits_of
 

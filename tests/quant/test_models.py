@@ -6,13 +6,13 @@ import torch
 import transformers
 
 from quant.errors import ModelError
-from quant.loading import model_recipe
+from quant.execute.loading import model_recipe
+from quant.execute.runtime import Runtime
 from quant.models.decoder_config import DecoderConfig
 from quant.options import LoadOptions
 from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
 from quant.runners.vision import VisionRunner
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
 from tests import tiny
 from tests.quant.helpers import chunk_of
 

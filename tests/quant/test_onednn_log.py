@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from quant.events import OnednnHits, OnednnMiss, SlowFallback
-from quant.onednn_log import Creation, FallbackDetector
+from quant.execute.onednn_log import Creation, FallbackDetector
 
 # The log takes over a process's C stdout, so it gets a process of its own.
 SCRIPT = r"""
 import ctypes, os, pickle, subprocess, sys
 import torch
-from quant.onednn_log import OnednnLog
+from quant.execute.onednn_log import OnednnLog
 
 events, stages = [], {}
 log = OnednnLog(events.append, num_buckets=4)

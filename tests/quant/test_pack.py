@@ -8,9 +8,9 @@ import torch
 from quant.backends.native.pack import Target, pack
 from quant.formats.int4 import Int4Weight
 from quant.formats.int8 import Int8Weight
+from quant.formats.layer import Layer
 from quant.formats.rotation import Rotation
 from quant.formats.schemes import SCHEMES
-from quant.layers import Layer
 
 RELEASED = {
     "avx2": (Target(16, 63, 64, 8, 4), "73e5e688ea7d7f44"),

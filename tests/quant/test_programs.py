@@ -16,12 +16,12 @@ from quant.backends.native import compiler
 from quant.backends.native.backend import NativeBackend
 from quant.backends.native.program import Buffer, Extent, plan_arena
 from quant.errors import ModelError
+from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.runners.decoder import Chunk, DecoderRunner
 from quant.runners.module import ModuleRunner
 from quant.runners.vision import VisionRunner
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
 from tests import tiny
 
 

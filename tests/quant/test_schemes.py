@@ -5,16 +5,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quant.calibration.gptq import InputStatistics, round_calibrated
-from quant.checkpoint.write import write_checkpoint
 from quant.errors import ModelError
-from quant.evaluation import evaluate_text
+from quant.execute.loading import float_recipe, quantized
 from quant.formats.int4 import INT4_LIMIT, Int4Weight
 from quant.formats.int8 import INT8_LIMIT
+from quant.formats.layer import Layer
 from quant.formats.schemes import FLOAT, W4A8, W8A8, WEIGHTS, quantize_layer
-from quant.layers import Layer
-from quant.loading import float_recipe, quantized
-from quant.source import Source
+from quant.sources.source import Source
+from quant.tools.evaluation import evaluate_text
+from quant.tools.gptq import InputStatistics, round_calibrated
+from quant.tools.quantize import write_checkpoint
 from tests import tiny
 from tests.quant.helpers import eager_runtime
 

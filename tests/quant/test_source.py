@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from quant.checkpoint.write import write_checkpoint
 from quant.errors import ModelError
-from quant.source import Source
+from quant.sources.source import Source
+from quant.tools.quantize import write_checkpoint
 from tests import tiny
 from tests.quant.helpers import logits_of
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from quant.errors import InputError, ModelError
-from quant.tokenizer import Detokenizer, Tokenizer, TokenizerFiles
+from quant.inputs.tokenizer import Detokenizer, Tokenizer, TokenizerFiles
 
 TEXTS = ["Hello, world!", "  two  spaces\n\tand 12345", "naïve 日本語 😀", "a<|im_end|>b</s>"]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo <b>"}]
@@ -92,7 +92,7 @@ def test_sentencepiece_matches_transformers(tmp_path):
 @pytest.mark.real
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_tokenizers_match_transformers(model):
-    from quant.source import Source
+    from quant.sources.source import Source
 
     assert_like_transformers(Path(Source.open(model).folder))
 

@@ -5,16 +5,17 @@ import shutil
 
 import pytest
 import tokenizers
+import transformers
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from quant.checkpoint.write import write_checkpoint
 from quant.errors import ModelError
-from quant.source import Source
-from quant.tokenizer import Tokenizer, TokenizerFiles
-from quant.tokenizer_classes import IN_TRANSFORMERS
+from quant.inputs.tokenizer import Tokenizer, TokenizerFiles
+from quant.inputs.tokenizer_classes import IN_TRANSFORMERS
+from quant.sources.source import Source
+from quant.tools.quantize import write_checkpoint
 from tests import tiny
 
 TEXTS = [

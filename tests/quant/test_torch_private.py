@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from quant.compile import torch_private
+from quant import torch_private
 
 ROOT = Path(__file__).parents[2]
 

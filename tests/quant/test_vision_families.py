@@ -13,14 +13,14 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
-from quant.checkpoint.write import write_checkpoint
 from quant.errors import ModelError
-from quant.evaluation import evaluate_pictures
-from quant.images import Preprocessing, decode_image
+from quant.execute.runtime import Runtime
+from quant.inputs.images import Preprocessing, decode_image
 from quant.options import LoadOptions
 from quant.runners.vision import VisionRunner
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
+from quant.tools.evaluation import evaluate_pictures
+from quant.tools.quantize import write_checkpoint
 from tests import tiny
 
 PIXELS = torch.randn(3, 3, 24, 40, generator=torch.Generator().manual_seed(0))

@@ -19,10 +19,10 @@ from torch import nn
 from quant.backends.choose import open_backend
 from quant.backends.native.backend import NativeBackend
 from quant.backends.onednn import OnednnBackend, operands_for
-from quant.checkpoint.write import write_checkpoint
 from quant.modules.convert import convert
 from quant.options import default_cache_dir
-from quant.source import Source
+from quant.sources.source import Source
+from quant.tools.quantize import write_checkpoint
 from serve.config import read_config
 from tests import tiny
 from tests.quant.helpers import logits_of

@@ -11,7 +11,11 @@ import torch
 from torch import Tensor
 
 from quant import system
-from quant.backends.base import (
+from quant.backends.native import build
+from quant.backends.native.pack import FORMATS, Target, pack, sizes_of
+from quant.errors import BackendError
+from quant.formats.layer import Layer
+from quant.ops import (
     BLOCK_SIZE,
     AttentionMetadata,
     AttentionShape,
@@ -19,10 +23,6 @@ from quant.backends.base import (
     Linear,
     PagedAttention,
 )
-from quant.backends.native import build
-from quant.backends.native.pack import FORMATS, Target, pack, sizes_of
-from quant.errors import BackendError
-from quant.layers import Layer
 from quant.options import default_cache_dir
 
 

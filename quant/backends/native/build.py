@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 from quant import system
+from quant.disk.sealed import SealedFolder
 from quant.errors import BackendError
-from quant.sealed import SealedFolder
 
 log = logging.getLogger(__name__)
 

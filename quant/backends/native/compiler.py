@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from quant import torch_private
 from quant.backends.native.lowering import Lowering, Unlowerable, is_native
-from quant.compile import torch_private
 
 
 def compile_graph(

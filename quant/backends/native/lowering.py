@@ -24,7 +24,7 @@ from quant.backends.native.program import (
     Program,
     assemble,
 )
-from quant.compile.torch_private import example_of, linear_form, share_storage
+from quant.torch_private import example_of, linear_form, share_storage
 
 # Methods of tensors that give a view or, where they must, a copy of the same elements in order.
 _RESHAPES = {"reshape", "flatten", "contiguous"}

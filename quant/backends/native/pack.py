@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quant.formats.int4 import Int4Weight
+from quant.formats.layer import Layer
 from quant.formats.rotation import ROTATION_GROUP, padded
 from quant.formats.schemes import FLOAT, W4A8, W8, W8A8
-from quant.layers import Layer
 
 # In the order of the enums of csrc/kernels.h.
 FORMATS = (FLOAT, W8, W8A8, W4A8)

@@ -14,7 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant.backends.base import (
+from quant.backends.triton import attention, experts, matmul, paged, prologue
+from quant.backends.triton.launch import INTERPRETED, gpu, recording_compiles, start_driver
+from quant.backends.triton.tuning import tuning
+from quant.errors import BackendError
+from quant.formats.int4 import Int4Weight
+from quant.formats.layer import Layer
+from quant.formats.rotation import padded
+from quant.formats.schemes import FLOAT, SCHEMES, W4A8, W8, W8A8
+from quant.ops import (
     BLOCK_SIZE,
     AttentionMetadata,
     AttentionShape,
@@ -23,14 +31,6 @@ from quant.backends.base import (
     Linear,
     PagedAttention,
 )
-from quant.backends.triton import attention, experts, matmul, paged, prologue
-from quant.backends.triton.launch import INTERPRETED, gpu, recording_compiles, start_driver
-from quant.backends.triton.tuning import tuning
-from quant.errors import BackendError
-from quant.formats.int4 import Int4Weight
-from quant.formats.rotation import padded
-from quant.formats.schemes import FLOAT, SCHEMES, W4A8, W8, W8A8
-from quant.layers import Layer
 
 
 @torch.library.custom_op("warmserve_triton::linear", mutates_args=())

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from quant.backends.base import KernelCompile
 from quant.errors import BackendError
+from quant.ops import KernelCompile
 
 # With TRITON_INTERPRET=1, kernels run in numpy on the CPU.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape
 from quant.backends.triton.attention import LOG2_E, add_keys, start_softmax
 from quant.backends.triton.launch import Launch, await_inputs, block_for, gpu
+from quant.ops import BLOCK_SIZE, AttentionMetadata, AttentionShape
 
 MOST_HEAD_DIM = 256  # Tiles of keys and values must fit in shared memory.
 

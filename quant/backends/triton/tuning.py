@@ -16,7 +16,7 @@ import triton
 
 from quant import system
 from quant.backends.triton.launch import Launch, gpu
-from quant.compile.timing import replay_seconds
+from quant.backends.triton.timing import replay_seconds
 
 _REPEATS = 8  # Launches in one timed graph.
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quant.events import Emit
-from quant.source import Source
+from quant.sources.source import Source
 from quant.system import memory_limit, size_text, usable_cores
 from serve.engines.messages import EngineInfo
 from serve.settings import ModelSettings

@@ -17,7 +17,7 @@ _COMPILERS = (
     "torch._inductor.compile_fx",
     "torch._inductor.codecache",
     "triton.compiler.compiler",
-    "quant.sealed",  # Waiting for another replica's compile, or reading a checksum.
+    "quant.disk.sealed",  # Waiting for another replica's compile, or reading a checksum.
 )
 
 

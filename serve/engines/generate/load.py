@@ -4,13 +4,13 @@ import logging
 
 import torch
 
-from quant.generation import GenerationDefaults
+from quant.inputs.tokenizer import TokenizerFiles
 from quant.models.decoder_config import DecoderConfig
 from quant.models.kv_layout import KvLayout
 from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
-from quant.source import Source
+from quant.sources.generation import GenerationDefaults
+from quant.sources.source import Source
 from quant.system import memory_limit
-from quant.tokenizer import TokenizerFiles
 from serve.engines.generate.engine import TextEngine
 from serve.engines.generate.executor import Executor
 from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from quant.tokenizer import Detokenizer, Tokenizer
+from quant.inputs.tokenizer import Detokenizer, Tokenizer
 from serve.engines.messages import Logprob
 from serve.frontend.http.responses import Json
 from serve.frontend.text import Delta, Generation

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from quant.inputs.tokenizer import Tokenizer
 from quant.options import ClassScores
-from quant.tokenizer import Tokenizer
 from serve.engines.messages import Array, Logprob, TextCard, VisionCard
 from serve.errors import InvalidArgument
 from serve.frontend.call import PREDICTION_BYTES, Call, Origin, check_row_count

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from quant.images import is_image
+from quant.inputs.images import is_image
 from serve.engines.messages import Row, TextCard, VisionCard
 from serve.errors import InvalidArgument
 from serve.frontend.call import PREDICTION_BYTES, Call

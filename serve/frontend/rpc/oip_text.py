@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 from pydantic_core import to_json
 
-from quant.tokenizer import Tokenizer
+from quant.inputs.tokenizer import Tokenizer
 from serve.engines.messages import Logprob
 from serve.frontend.call import Call
 from serve.frontend.rpc import tensors

@@ -12,16 +12,16 @@ import pytest
 import torch
 import torch._inductor.cpu_vec_isa
 
-from quant.backends.base import AttentionShape
 from quant.backends.check import check
 from quant.backends.native import build
 from quant.backends.native.backend import NativeBackend
 from quant.backends.native.pack import Target
 from quant.backends.native.program import DTYPES
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend
-from quant.compile.torch_private import vector_options
+from quant.formats.layer import Layer, Norm
 from quant.formats.schemes import quantize_layer
-from quant.layers import Layer, Norm
+from quant.ops import AttentionShape
+from quant.torch_private import vector_options
 from tests.quant.test_backends import SCHEMES, assert_experts_match_the_reference, attend_in_chunks
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"

@@ -8,9 +8,9 @@ from torch import nn
 
 import quant
 from quant.errors import InputError, ModelError
+from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.runners.module import ModuleRunner
-from quant.runtime import Runtime
 
 WIDTH, HEADS, BATCH, QUERIES, KEYS = 32, 4, 3, 5, 7
 

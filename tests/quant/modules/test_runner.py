@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
+from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.runners.module import ModuleRunner
-from quant.runtime import Runtime
 
 
 class GrowingTable(nn.Module):

@@ -14,11 +14,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quant.backends.base import AttentionMetadata, AttentionShape
 from quant.backends.triton import attention, launch, matmul, paged, prologue
 from quant.backends.triton.backend import TritonLinear
+from quant.formats.layer import Layer, Norm
 from quant.formats.schemes import quantize_layer
-from quant.layers import Layer, Norm
+from quant.ops import AttentionMetadata, AttentionShape
 
 DTYPE = torch.bfloat16
 

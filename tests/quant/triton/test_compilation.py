@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from quant import events
-from quant.backends.base import KernelCompile
 from quant.backends.reference import ReferenceBackend
-from quant.compile.cuda_graphs import CudaGraphs, _Capture
-from quant.compile.graphs import Compilation
-from quant.sealed import SealedFolder
+from quant.disk.sealed import SealedFolder
+from quant.execute.cuda_graphs import CudaGraphs, _Capture
+from quant.execute.graphs import Compilation
+from quant.ops import KernelCompile
 
 triton = pytest.importorskip("triton")
 

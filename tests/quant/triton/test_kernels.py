@@ -6,13 +6,13 @@ import pytest
 import torch
 import triton
 
-from quant.backends.base import BLOCK_SIZE, AttentionMetadata, AttentionShape
 from quant.backends.check import check
 from quant.backends.reference import ACTIVATIONS, ReferenceBackend
 from quant.errors import BackendError
+from quant.formats.layer import Layer, Norm
 from quant.formats.schemes import quantize_layer
-from quant.layers import Layer, Norm
 from quant.models.rope import Rope
+from quant.ops import BLOCK_SIZE, AttentionMetadata, AttentionShape
 from tests.quant.test_backends import assert_experts_match_the_reference
 
 pytest.importorskip("triton")

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 
 from quant import events
+from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.runners.decoder import Chunk, DecoderRunner
 from quant.runners.vision import VisionRunner
-from quant.runtime import Runtime
-from quant.source import Source
+from quant.sources.source import Source
 from tests.serve.engines.helpers import generate, of_type, request, warmed
 
 pytest.importorskip("triton")

@@ -86,7 +86,7 @@ def test_doctor_on_a_model(tiny_llama):
 def test_doctor_sees_a_wrong_back_end(monkeypatch):
     forward = NativeLinear.forward
     monkeypatch.setattr(NativeLinear, "forward", lambda *given: forward(*given).clamp(max=100))
-    monkeypatch.setattr("quant.doctor._WIDTH", 64)
+    monkeypatch.setattr("quant.tools.doctor._WIDTH", 64)
     line = next(line for line in warmserve("doctor").splitlines() if "native" in line)
     assert "WRONG" in line and "matmul is off by" in line
 

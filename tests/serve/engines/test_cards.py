@@ -8,12 +8,12 @@ from tokenizers import Tokenizer
 
 from quant.backends.native.backend import NativeBackend
 from quant.backends.triton.backend import TritonLinear
-from quant.checkpoint.write import write_checkpoint
-from quant.generation import GenerationDefaults
-from quant.layers import Layer
-from quant.loading import float_recipe
+from quant.execute.loading import float_recipe
+from quant.formats.layer import Layer
 from quant.models.decoder_config import DecoderConfig
-from quant.source import Source
+from quant.sources.generation import GenerationDefaults
+from quant.sources.source import Source
+from quant.tools.quantize import write_checkpoint
 from serve.engines.generate import load
 from serve.engines.load import load_engine
 from serve.settings import ModelSettings

@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 from prometheus_client import CollectorRegistry
 
-from quant.images import Preprocessing
+from quant.inputs.images import Preprocessing
 from serve.cluster.routing.batching import BatchReply
 from serve.engines.messages import VisionCard
 from serve.errors import InvalidArgument, ResourceExhausted, TooLarge

@@ -6,7 +6,7 @@ import openai
 import pytest
 import tokenizers
 
-from quant.tokenizer import Tokenizer, TokenizerFiles
+from quant.inputs.tokenizer import Tokenizer, TokenizerFiles
 from serve.frontend.http.openai_choices import text_offsets
 from tests.serve.frontend.helpers import CHAT, TIMEOUT, http
 

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from quant.tokenizer import Tokenizer, TokenizerFiles
+from quant.inputs.tokenizer import Tokenizer, TokenizerFiles
 from serve.client import AsyncClient
 from serve.errors import InvalidArgument, NotFound
 from tests.serve.frontend.helpers import CHAT, TIMEOUT, http, picture

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from quant.tokenizer import Tokenizer
+from quant.inputs.tokenizer import Tokenizer
 from tests.serve.engines.helpers import generate, request, warmed
 
 pytestmark = pytest.mark.real

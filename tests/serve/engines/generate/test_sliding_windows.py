@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from quant.backends.base import PagedAttention
 from quant.models.decoder_config import DecoderConfig
 from quant.models.kv_layout import KvLayout
+from quant.ops import PagedAttention
 from tests import tiny
 from tests.serve.engines.helpers import generate, request, warmed
 

@@ -1,1 +1,0 @@
-"""Warm compilation: whole graphs, with lean guards, ready before traffic."""

@@ -1,0 +1,135 @@
+"""From a model's files to layers on a back end, one layer at a time."""
+
+import ctypes
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quant.backends.native.backend import NativeBackend
+from quant.checkpoint.read import checkpoint_recipe
+from quant.disk.cache import ModelCache, content_digests
+from quant.errors import ModelError
+from quant.execute.runtime import Runtime
+from quant.formats.layer import Layer
+from quant.formats.schemes import quantize_layer
+from quant.models.parts import Recipe, scheme_of
+from quant.ops import Backend, Linear
+from quant.options import Scheme
+from quant.sources.source import Source
+from quant.sources.weights import Weights
+
+
+def float_recipe(source: Source) -> Recipe:
+    """The model's parts as its files have them."""
+    if source.checkpoint:
+        raise ModelError(f"{source.name} is a warmserve checkpoint. Name the original float model.")
+    return source.family.recipe(source.family.read_config(source), Weights(source))
+
+
+def _with_layers(recipe: Recipe, change: Callable[[str, Layer], Layer]) -> Recipe:
+    """A recipe whose layers go through `change`, with their names, as they are read."""
+
+    def make(name: str) -> Layer | Tensor:
+        part = recipe[name]()
+        return change(name, part) if isinstance(part, Layer) else part
+
+    changed = copy(recipe)  # A checkpoint's has an error of its own for a missing part.
+    changed.update({name: partial(make, name) for name in recipe})
+    return changed
+
+
+def quantized(recipe: Recipe, scheme: Scheme, skip: Sequence[str] = ()) -> Recipe:
+    """A float recipe, with each layer rounded as it is read."""
+    for pattern in skip:
+        if not any(fnmatchcase(name, pattern) for name in recipe):
+            names = [name for name in recipe if name.startswith("blocks.0.") or "." not in name]
+            raise ModelError(
+                f"The skip pattern {pattern!r} matches no layer. Names are like {', '.join(names)}."
+            )
+    return _with_layers(
+        recipe, lambda name, layer: quantize_layer(layer, scheme_of(name, scheme, skip))
+    )
+
+
+def model_recipe(source: Source, runtime: Runtime) -> Recipe:
+    """The parts of a float model or a checkpoint, in the runtime's scheme."""
+    options = runtime.options
+    if source.scheme(options) != runtime.scheme:
+        raise ValueError(f"{source.name} is a checkpoint: pass it to the Runtime as `source`")
+    if source.checkpoint:
+        recipe = checkpoint_recipe(source, runtime.scheme, options.cache_dir)
+    else:
+        recipe = quantized(float_recipe(source), runtime.scheme, options.skip)
+    if source.kind != "text":
+        return recipe
+    # Decoders feel coarse activations, and vision models hardly do.
+    return _with_layers(
+        recipe, lambda _, layer: replace(layer, group_scaled=layer.takes_group_scales)
+    )
+
+
+class LoadedParts:
+    """The `Parts` of a recipe. Layers that are `ready` are not made again."""
+
+    def __init__(
+        self, recipe: Recipe, backend: Backend, ready: Mapping[str, Linear] | None = None
+    ) -> None:
+        self.backend = backend
+        self.weight_bytes = 0  # Of the parts that were asked for so far.
+        self._recipe, self._ready = recipe, ready or {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._recipe
+
+    def linear(self, name: str) -> Linear:
+        linear = (
+            self._ready[name] if name in self._ready else self.backend.linear(self._layer(name))
+        )
+        self.weight_bytes += linear.weight_bytes
+        return linear
+
+    def tensor(self, name: str) -> Tensor:
+        part = self._recipe[name]()
+        assert isinstance(part, Tensor), f"{name} is a layer"
+        # A copy, or the checkpoint would stay mapped.
+        tensor = part.to(self.backend.device, self.backend.dtype, copy=True).contiguous()
+        self.weight_bytes += tensor.nbytes
+        return tensor
+
+    def _layer(self, name: str) -> Layer:
+        part = self._recipe[name]()
+        assert isinstance(part, Layer), f"{name} is a tensor"
+        return part
+
+
+@contextmanager
+def load(source: Source, runtime: Runtime) -> Iterator[tuple[LoadedParts, ModelCache]]:
+    """The parts to build a network from, inside the block, and the model's cache."""
+    recipe = model_recipe(source, runtime)
+    digests = content_digests(source.weight_files(), runtime.options.cache_dir)
+    cache = runtime.cache_for([source.config, digests])
+    backend, ready = runtime.backend, None
+    with torch.no_grad():
+        if isinstance(backend, NativeBackend):
+            packed = cache.packed_layers(partial(_packed, recipe, backend))
+            ready = {name: backend.from_packed(layer) for name, layer in packed.items()}
+        yield LoadedParts(recipe, backend, ready), cache
+    release_freed_memory()
+
+
+def _packed(recipe: Recipe, backend: NativeBackend) -> Iterator[tuple[str, Tensor]]:
+    for name, make in recipe.items():
+        if isinstance(part := make(), Layer):
+            yield name, backend.pack(part)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading freed, which would count as a float copy of the largest layer."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,65 @@
+"""What one model runs on: threads, a checked back end, and its graphs' policy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from quant import system
+from quant.backends.choose import choose
+from quant.disk.cache import ModelCache
+from quant.errors import RuntimeLostError
+from quant.events import Emit, discard
+from quant.execute.choose import graphs_for
+from quant.execute.graphs import Compilation, Graphs
+from quant.options import LoadOptions, Scheme
+from quant.sources.source import DEFAULT_SCHEME, Source
+
+
+class Runtime:
+    def __init__(
+        self, options: LoadOptions, emit: Emit = discard, source: Source | None = None
+    ) -> None:
+        """Give `source` if it may be a checkpoint, which has a scheme of its own."""
+        self.options, self.emit = options, emit
+        self.scheme: Scheme = source.scheme(options) if source else options.scheme or DEFAULT_SCHEME
+        self.threads = options.threads or system.usable_cores()
+        torch.set_num_threads(self.threads)
+        self.backend, self.backend_reason = choose(options, self.scheme)
+        self.device = self.backend.device
+        self._compilation = Compilation(self.backend, emit, options.on_unwarmed)
+        self._caches: list[ModelCache] = []
+
+    def cache_for(self, model: Any) -> ModelCache:
+        """The disk cache of the model that `model`, any JSON, identifies."""
+        identity = [model, self.scheme, self.options.skip, self.backend.name]
+        self._caches.append(ModelCache(self.options.cache_dir, identity))
+        return self._caches[-1]
+
+    def compile(
+        self,
+        modules: Sequence[nn.Module],
+        cache: ModelCache,
+        buckets: Sequence[int],
+        row_inputs: int = 0,
+    ) -> Graphs:
+        """`modules` as a chain of graphs. See `graphs_for`."""
+        return graphs_for(modules, self._compilation, cache.graphs, buckets, row_inputs)
+
+    def mark_ready(self) -> None:
+        """Ends warm-up: from here on a compile is a recompile."""
+        self._compilation.ready = True
+
+    def check(self, failed: bool = False) -> None:
+        """Raises RuntimeLostError if no answer can be trusted any more. It is cheap enough for
+        every step, and looks harder after one that `failed`."""
+        for cache in self._caches:
+            if (file := cache.mapped_layers) and not file.is_intact(in_doubt=failed):
+                raise RuntimeLostError(f"its weights in {file.path} were damaged while it ran")
+        if failed:
+            try:  # After a fatal CUDA error, every call of the process fails with it.
+                torch.get_device_module(self.device).synchronize(self.device)
+            except RuntimeError as error:
+                cause = str(error).strip().partition("\n")[0]
+                raise RuntimeLostError(f"its device {self.device} is lost ({cause})") from error

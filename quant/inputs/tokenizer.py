@@ -1,0 +1,259 @@
+"""Text to tokens and back, and chat templates, with neither torch nor transformers."""
+
+import codecs
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+import tokenizers
+
+from quant.errors import InputError, ModelError
+from quant.inputs.tokenizer_config import assemble
+from quant.sources.source import read_json
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# For each role, the shortest chat that templates accept it in.
+_PROBES = {
+    "user": ("user",),
+    "system": ("system", "user"),
+    "assistant": ("user", "assistant", "user"),
+}
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    """All that a `Tokenizer` needs, as plain values that can travel between processes."""
+
+    definition: str = field(repr=False)  # As in tokenizer.json, with all settings applied.
+    special_tokens: dict[str, str] = field(hash=False)  # Such as {"bos_token": "<s>"}.
+    chat_template: str | None = field(repr=False)
+    end_token: int | None = None
+    split_special_tokens: bool = False  # In a text, they are spelled out as ordinary tokens.
+
+    @classmethod
+    def read(cls, folder: Path, chat_template: str | None = None) -> Self:
+        """`chat_template`, a template or the path of one, replaces the model's own."""
+        if not (folder / "tokenizer.json").is_file():
+            raise ModelError(
+                f"{folder} has no tokenizer.json. Write one with transformers: "
+                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
+            )
+        try:
+            backend, special, settings = assemble(folder)
+            template = read_template_setting(chat_template) or _own_template(folder, settings)
+        except ModelError:
+            raise
+        except Exception as error:  # `tokenizers` raises plain Exception.
+            raise ModelError(
+                f"The tokenizer in {folder} cannot be read ({error}). Download it again."
+            ) from error
+        if template is not None:
+            _compile(template)
+        end_token = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
+        split = bool(settings.get("split_special_tokens"))
+        return cls(backend.to_str(), special, template, end_token, split)
+
+
+def is_template(setting: str) -> bool:
+    """False for the path of a template."""
+    return "{{" in setting or "{%" in setting
+
+
+def read_template_setting(setting: str | None) -> str | None:
+    """The template that a setting holds, or that is in the file that it names."""
+    if not setting or is_template(setting):
+        return setting
+    try:
+        return Path(setting).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError):
+        raise ModelError(
+            f"chat_template {setting!r} is neither a Jinja template nor a readable file."
+        ) from None
+
+
+def _own_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text("utf-8-sig")
+    template = config.get("chat_template")
+    for file in "chat_template.json", "processor_config.json":  # As multimodal models have it.
+        template = template or (read_json(folder / file) or {}).get("chat_template")
+    if isinstance(template, dict):
+        return template.get("default")
+    if isinstance(template, list):
+        return next((named["template"] for named in template if named["name"] == "default"), None)
+    return template
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _compile(template: str) -> jinja2.Template:
+    """Compiles in a sandbox that offers what templates written for transformers expect."""
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    # Jinja's own `tojson` escapes for HTML.
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return sandbox.from_string(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise ModelError(
+            f"The chat template has an error on line {error.lineno}: {error.message} "
+            "Give another with the chat_template setting."
+        ) from error
+
+
+def _with_parts(messages: Sequence[Mapping[str, Any]], roles: set[str]) -> list[Mapping[str, Any]]:
+    return [
+        {**message, "content": [{"type": "text", "text": message["content"]}]}
+        if message.get("role") in roles and isinstance(message.get("content"), str)
+        else message
+        for message in messages
+    ]
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible byte as itself, and the others from U+0100 upwards."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    hidden = sorted(set(range(256)) - set(visible))
+    return {chr(byte): byte for byte in visible} | {chr(256 + n): b for n, b in enumerate(hidden)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL."""
+
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._backend = backend = tokenizers.Tokenizer.from_str(files.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = files.split_special_tokens
+        self._special_tokens = files.special_tokens
+        self._template = _compile(files.chat_template) if files.chat_template else None
+
+        vocabulary = backend.get_vocab()
+        #: No token stands for more characters, which bounds a text's tokens before encoding it.
+        self.longest_token: int = max(map(len, vocabulary))
+        added = backend.get_added_tokens_decoder()
+        self._added = frozenset(added)
+        #: The ids that decoding leaves out.
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        decoder = backend.decoder
+        self._is_byte_level = decoder is not None and decoder.decode(["Ã©"]) == "é"
+        self._has_byte_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Special tokens are those that tokenizer.json puts around a text, such as BOS."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"character {error.start} is half of a surrogate pair") from None
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids` as a whole text, without special tokens."""
+        return self._backend.decode([id for id in ids if id not in self.special_ids])
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **arguments: Any) -> str:
+        """The prompt for the assistant's next turn. `arguments` are the template's variables."""
+        if self._template is None:
+            raise InputError(
+                "the model has no chat template. Send a prompt, or give the model one with the "
+                "chat_template setting"
+            )
+        return self._render(_with_parts(messages, self._roles_with_parts), arguments)
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
+        assert self._template is not None
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._template.render(
+                {**defaults, **self._special_tokens, **arguments, "messages": messages}
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InputError(f"the chat template refused them: {error}") from error
+
+    @cached_property
+    def _roles_with_parts(self) -> set[str]:
+        """Those whose content the template reads only as a list of typed parts, as a multimodal
+        model's may. Given a string, such a template would silently leave it out."""
+
+        def shows(role: str, with_parts: set[str]) -> bool:
+            chat = [{"role": each, "content": f"probe{each}"} for each in _PROBES[role]]
+            try:
+                return f"probe{role}" in self._render(_with_parts(chat, with_parts), {})
+            except InputError:
+                return False
+
+        roles: set[str] = set()
+        for role in _PROBES:
+            if not shows(role, roles) and shows(role, roles | {role}):
+                roles.add(role)
+        return roles
+
+    def token_bytes(self, id: int) -> bytes:
+        """What a token adds in the middle of a text. It may be part of a character."""
+        known = self._bytes.get(id)
+        if known is None:
+            known = self._bytes[id] = self._spell(id)
+        return known
+
+    def _spell(self, id: int) -> bytes:
+        token = self._backend.id_to_token(id)
+        if token is None:  # Models pad their vocabulary beyond the tokenizer's.
+            return b""
+        if self._is_byte_level:
+            if id in self._added or not all(letter in _ALPHABET for letter in token):
+                return token.encode()
+            return bytes(_ALPHABET[letter] for letter in token)
+        if self._has_byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        if self._backend.decoder is None:
+            return f" {token}".encode()
+        # SentencePiece's decoders drop the space that starts a text, so put a letter first.
+        return self._backend.decoder.decode(["a", token])[1:].encode()
+
+
+class Detokenizer:
+    """Decodes the continuation of a text token by token, never splitting a character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def add(self, id: int) -> str:
+        """The characters that this token completes."""
+        if id in self._tokenizer.special_ids:
+            return ""
+        return self._utf8.decode(self._tokenizer.token_bytes(id))
+
+    def finish(self) -> str:
+        """U+FFFD if the text ends inside a character."""
+        return self._utf8.decode(b"", final=True)

@@ -1,0 +1,184 @@
+"""The operators that models are made of. `reference` defines their right answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from quant.errors import BackendError
+from quant.formats.layer import Layer, LayerFormat
+
+BLOCK_SIZE = 16  # Tokens in a block of the KV cache.
+
+
+class Linear(nn.Module, ABC):
+    """A `Layer`, packed for one back end.
+
+    Modules whose Python attributes and tensor shapes are equal share compiled graphs, so whatever
+    else differs between two layers must be held in buffers.
+    """
+
+    experts = 1  # For modules that were pickled without it.
+
+    def __init__(self, in_features: int, out_features: int, experts: int = 1) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.experts = in_features, out_features, experts
+
+    @abstractmethod
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, chosen: Tensor | None = None
+    ) -> Tensor:
+        """[..., in_features] -> [..., out_features]
+
+        A layer of experts takes each token's `chosen` ones, int32 [tokens, k], and no residual. It
+        maps [tokens, in_features] or [tokens, k, in_features] to [tokens, k, out_features].
+        """
+
+    @abstractmethod
+    def lookup(self, ids: Tensor) -> Tensor:
+        """Rows of a table's weight: int32 [tokens] -> [tokens, in_features]."""
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers())
+
+
+class AttentionMetadata(NamedTuple):
+    """Where the tokens of one decoder step belong. All int32, and of fixed size for a bucket.
+
+    Sequence `s` has the tokens from `starts[s]` to `starts[s + 1]`, at rising positions. Unused
+    sequences are empty. Tokens from `starts[-1]` on are padding: they write nothing to the cache.
+    """
+
+    positions: Tensor  # [tokens]
+    starts: Tensor  # [max_sequences + 1]
+    block_tables: Tensor  # [max_sequences, blocks of the longest context]
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int  # Tokens that a query sees, itself included; 0 is all.
+    scale: float
+    eps: float  # Of the query and key norms.
+    soft_cap: float = 0.0  # Scores become cap * tanh(score / cap); 0 is none.
+
+
+class PagedAttention(nn.Module, ABC):
+    """One layer's causal attention, with its KV cache.
+
+    It normalizes queries and keys (`qk_norm` [2, head_dim]), applies RoPE to their first channels
+    (`rope` [positions, 2, rotary_dim / 2], cosines and sines), stores keys and values, and attends.
+    Slots that a sequence has not written may hold anything, NaN included. With a window, so may
+    the blocks before the one that holds the first key which a token of the step sees.
+
+    Its operator does not declare that it writes the cache. Nothing else in a graph touches its
+    blocks, and a declared mutation would have the compiler copy the cache or spend seconds proving
+    that it need not.
+    """
+
+    cache: Tensor
+    qk_norm: Tensor | None
+
+    def __init__(self, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None) -> None:
+        super().__init__()
+        self.shape = shape
+        self.register_buffer("cache", cache)
+        self.register_buffer("qk_norm", qk_norm)
+
+    @abstractmethod
+    def forward(self, qkv: Tensor, metadata: AttentionMetadata, rope: Tensor | None) -> Tensor:
+        """[tokens, (heads + 2 * kv_heads) * head_dim] -> [tokens, heads * head_dim]"""
+
+
+class KernelCompile(NamedTuple):
+    kernel: str
+    seconds: float
+
+
+class Backend(ABC):
+    """Its methods that take tensors are traced into graphs. Those with a body here are left to
+    Inductor by a back end that has no kernel for them."""
+
+    name: str
+    instruction_set: str
+    formats: Collection[LayerFormat]  # Those that it has kernels for.
+    # Activations are rounded to within this, by one scale for each token.
+    activation_limit = 127
+    # In a group-scaled layer, each group's own scale is a whole multiple of that, up to this.
+    max_group_scale = 1
+    device = torch.device("cpu")
+    dtype = torch.float32  # Of the values between operators.
+    captures = False  # Whether its operators can be replayed as a CUDA graph.
+    lowers = False  # Whether a graph of its operators can be lowered to a program.
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({self.instruction_set})"
+
+    def require_format(self, layer: Layer) -> None:
+        if layer.format not in self.formats:
+            raise BackendError(
+                f"The {self.name} back end has no kernel for {layer.format}. "
+                "Use --backend reference, or another --scheme."
+            )
+
+    @abstractmethod
+    def linear(self, layer: Layer) -> Linear: ...
+
+    @abstractmethod
+    def kv_cache(self, shape: AttentionShape, num_blocks: int) -> Tensor:
+        """Uninitialized blocks [num_blocks, ...]. Layers that share them use different ones."""
+
+    @abstractmethod
+    def paged_attention(
+        self, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None
+    ) -> PagedAttention: ...
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
+        """Unmasked attention of the first `queries` tokens of each image:
+        [images, tokens, 3 * width] -> [images, queries, width]."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(x.dtype)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
+
+    def mean(self, x: Tensor) -> Tensor:
+        """[images, tokens, width] -> [images, width]"""
+        # A running sum has one order in any batch. A compiled mean() does not.
+        return (x.float().cumsum(1)[:, -1] / x.shape[1]).to(x.dtype)
+
+    def top_k(self, logits: Tensor, k: int) -> Tensor:
+        """The experts that a router chooses: [tokens, experts] -> int32 [tokens, k]"""
+        return logits.topk(k).indices.int()
+
+    def combine_experts(
+        self, outputs: Tensor, logits: Tensor, chosen: Tensor, renormalize: bool
+    ) -> Tensor:
+        """Sums the outputs [tokens, k, width] of the `chosen` experts, weighted by the softmax of
+        the router's `logits`. With `renormalize` those k weights add up to 1."""
+        weights = logits.float().softmax(1).gather(1, chosen.long())
+        if renormalize:
+            weights = weights / weights.sum(1, keepdim=True)
+        return (outputs * weights[..., None]).sum(1).to(outputs.dtype)
+
+    def compile_arguments(self) -> dict[str, Any]:
+        """`backend` for torch.compile, and `options` if that ends in Inductor."""
+        return {"backend": "inductor", "options": {}}
+
+    def building_kernels(self, tune: bool) -> AbstractContextManager[list[KernelCompile]]:
+        """Lists the kernels that calls in the block had to compile. Only with `tune` may those
+        calls try out several."""
+        return nullcontext([])

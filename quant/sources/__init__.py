@@ -1,0 +1,1 @@
+"""Where a model comes from: its folder or hub id, its configs and its tensors."""

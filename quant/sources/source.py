@@ -1,0 +1,294 @@
+"""Finding a model's files, on the hub or in a folder. Imports no torch."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+from quant.errors import ModelError
+from quant.options import LoadOptions, Scheme
+from quant.sources.families import FAMILIES, Kind, config_to_serve
+from quant.sources.manifest import NAME, Manifest, damaged
+
+log = logging.getLogger(__name__)
+
+# The files beside the weights that have a say in a model's answers. Most are optional.
+SETTINGS_FILES: dict[Kind, tuple[str, ...]] = {
+    "vision": ("config.json", "preprocessor_config.json", "processor_config.json"),
+    "text": (
+        *("config.json", "generation_config.json", "modules.json", "chat_template.jinja"),
+        *(
+            "tokenizer.json",
+            "tokenizer_config.json",
+            "special_tokens_map.json",
+            "added_tokens.json",
+        ),
+        *("chat_template.json", "processor_config.json"),  # A multimodal model's chat template.
+    ),
+}
+
+DEFAULT_SCHEME: Scheme = "w8a8"
+
+_USE_THE_ORIGINAL = "Name the original float model: warmserve quantizes it itself."
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model of a supported family, whose files are on this machine."""
+
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    allow_pickle: bool = False
+    checkpoint: Manifest | None = None  # If `warmserve quantize` wrote it.
+
+    @classmethod
+    def open(cls, ref: str | Path, *, allow_pickle: bool = False) -> Self:
+        """`ref` is a folder or a hub id. Only with `allow_pickle` may weights be `.bin` files."""
+        name, path = str(ref), Path(ref).expanduser()
+        if path.is_file():
+            _refuse_formats(name, [path.name], allow_pickle=False)
+            raise ModelError(
+                f"{name} is a file. Name the folder that holds it and its config.json."
+            )
+        if not path.is_dir():
+            if name.startswith(("/", ".", "~")):
+                raise ModelError(f"There is no folder {name}. Name a model's folder or its hub id.")
+            path = _download(name, allow_pickle)
+        checkpoint = Manifest.read(path)
+        if checkpoint is None:
+            if any(path.glob("warmserve*.safetensors")):
+                raise damaged(path, f"it lacks {NAME}")
+            _refuse_formats(name, [file.name for file in path.iterdir()], allow_pickle)
+        return cls(name, path.resolve(), _read_config(name, path), allow_pickle, checkpoint)
+
+    @property
+    def kind(self) -> Kind:
+        return FAMILIES[self.config["model_type"]][0]
+
+    @property
+    def family(self) -> ModuleType:
+        """The module with this family's `read_config` and `recipe`."""
+        return import_module(f"quant.models.families.{FAMILIES[self.config['model_type']][1]}")
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """A JSON file of the model, or None if it has none of that name."""
+        return read_json(self.folder / name)
+
+    def weight_files(self) -> list[Path]:
+        """The files that hold the weights, whole or in shards."""
+        return _weight_files(self.name, self.folder, self.allow_pickle)
+
+    def scheme(self, options: LoadOptions) -> Scheme:
+        """The scheme that the model runs in. Raises if it is a checkpoint made otherwise."""
+        if self.checkpoint is None:
+            return options.scheme or DEFAULT_SCHEME
+        own, wanted = self.checkpoint.scheme, options.scheme or self.checkpoint.scheme
+        if wanted != own and {wanted, own} != {"w8", "w8a8"}:  # These two have the same weights.
+            raise ModelError(
+                f"{self.name} is a {own} checkpoint, and cannot run as {wanted}. "
+                "Leave --scheme out, or name the original model."
+            )
+        if not set(options.skip) <= set(self.checkpoint.skip):
+            raise ModelError(
+                f"{self.name} is quantized already, so no more of it can stay in float. "
+                "Leave --skip out, or give it to `warmserve quantize`."
+            )
+        return wanted
+
+
+def _weight_files(name: str, folder: Path, allow_pickle: bool) -> list[Path]:
+    def present(shards: Iterable[str]) -> list[Path]:
+        files = [folder / shard for shard in sorted(shards)]
+        if missing := [file.name for file in files if not file.is_file()]:
+            raise ModelError(f"{name} lacks the shard {missing[0]}. Copy it again.")
+        return files
+
+    if checkpoint := Manifest.read(folder):
+        return present(checkpoint.shards)
+    for single in ["model.safetensors", *(["pytorch_model.bin"] if allow_pickle else [])]:
+        if (folder / single).is_file():
+            return [folder / single]
+        if (index := read_json(folder / f"{single}.index.json")) is not None:
+            return present(_shards(name, single, index))
+    raise ModelError(
+        f"{name} has neither model.safetensors nor model.safetensors.index.json. "
+        "Save the model with transformers' save_pretrained()."
+    )
+
+
+def _shards(name: str, single: str, index: dict[str, Any]) -> set[str]:
+    if not isinstance(places := index.get("weight_map"), dict) or not places:
+        raise ModelError(f"{name} has no weight_map in {single}.index.json. Copy it again.")
+    return {Path(str(shard)).name for shard in places.values()}
+
+
+def _parse(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{path} cannot be read ({error}). Correct or replace it.") from error
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The object in a model's file, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    if not isinstance(content := _parse(path), dict):
+        raise ModelError(f"{path} holds no JSON object. Correct or replace it.")
+    return content
+
+
+def _read_config(name: str, folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    if config is None:
+        raise ModelError(f"{name} has no config.json. Save the model with save_pretrained().")
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise ModelError(
+            f"{name} is quantized with {str(method or 'another tool').upper()}, which is not "
+            f"supported. {_USE_THE_ORIGINAL}"
+        )
+    for key in "configuration_files", "transformers_weights":
+        if config.get(key) not in (None, [], "model.safetensors", "model.safetensors.index.json"):
+            raise ModelError(
+                f"{name} has {key}={config[key]!r} in its config.json, which is not supported. "
+                "Load it in transformers, and save it again with save_pretrained()."
+            )
+    config = config_to_serve(name, config)
+    if FAMILIES[config["model_type"]][0] == "text" and _pools(folder):
+        raise ModelError(
+            f"{name} is an embedding model (its modules.json has a pooling step), and text "
+            "embeddings are not supported. Use a model that generates text."
+        )
+    return config
+
+
+def _pools(folder: Path) -> bool:
+    """An embedding model of sentence-transformers may have a generator's very config.json."""
+    modules = _parse(folder / "modules.json") if (folder / "modules.json").is_file() else []
+    return isinstance(modules, list) and any(
+        isinstance(module, dict) and "Pooling" in str(module.get("type")) for module in modules
+    )
+
+
+def _refuse_formats(name: str, files: list[str], allow_pickle: bool) -> None:
+    """Raises unless `files` hold weights that may be read."""
+    suffixes = {Path(file).suffix.lower() for file in files}
+    if ".safetensors" in suffixes or (allow_pickle and ".bin" in suffixes):
+        return
+    if ".gguf" in suffixes:
+        raise ModelError(
+            f"{name} is in the GGUF format, which is not supported. {_USE_THE_ORIGINAL}"
+        )
+    if ".bin" in suffixes:
+        raise ModelError(
+            f"{name} has only pickled weights (pytorch_model.bin), and a server loads only "
+            "safetensors. Convert it with `warmserve quantize MODEL --out DIR`."
+        )
+    found = ", ".join(sorted(suffixes & {".onnx", ".h5", ".msgpack", ".pt", ".pth", ".ckpt"}))
+    raise ModelError(
+        f"{name} has no safetensors weights{f' (only {found})' if found else ''}. "
+        "Save the model with transformers' save_pretrained()."
+    )
+
+
+def _download(name: str, allow_pickle: bool) -> Path:
+    """Small files come first, so that an unsupported model is refused before its weights move."""
+    from huggingface_hub import HfApi, snapshot_download
+
+    def fetch(*patterns: str) -> Path:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+
+    try:
+        if folder := _cached(name, allow_pickle):
+            _complete(name, folder)
+            return folder
+        folder = fetch("*.json", "*.jinja", "merges.txt")
+        if not (folder / "config.json").is_file():
+            _refuse_formats(name, HfApi().list_repo_files(name), allow_pickle)
+        _read_config(name, folder)
+        Manifest.read(folder)
+        # By name, since a repository may hold its weights again in another layout or precision.
+        folder = fetch("model.safetensors", "warmserve*.safetensors")
+        index = read_json(folder / "model.safetensors.index.json")
+        if index is not None and not (folder / "model.safetensors").is_file():
+            folder = fetch(*_shards(name, "model.safetensors", index))
+        if not any(folder.glob("*.safetensors")):
+            _refuse_formats(name, HfApi().list_repo_files(name), allow_pickle)
+            if allow_pickle:
+                folder = fetch("pytorch_model*.bin")
+    except ModelError:
+        raise
+    except Exception as error:  # The hub's client has no one base class for its errors.
+        raise ModelError(
+            f"{name} is no folder here, and could not be fetched from the hub "
+            f"({type(error).__name__}). Check the name; a gated or private model needs HF_TOKEN."
+        ) from error
+    return folder
+
+
+def _cached(name: str, allow_pickle: bool) -> Path | None:
+    """The model's folder in the hub's cache, if its weights are there. The hub is then not asked
+    for its latest revision, so a restart needs no network and gets the same one."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    try:
+        _weight_files(name, folder, allow_pickle)
+    except ModelError:
+        return None
+    inputs = ("tokenizer.json", "preprocessor_config.json", "processor_config.json")
+    is_timm = "pretrained_cfg" in (read_json(Path(config)) or {})  # It needs no other file.
+    return folder if is_timm or any((folder / file).is_file() for file in inputs) else None
+
+
+def _complete(name: str, folder: Path) -> None:
+    """Fetches the small files that whoever filled the cache left out, at the cache's revision."""
+    from huggingface_hub import get_cached_repo_tree, snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    revision = folder.name
+    model_type = _read_config(name, folder)["model_type"]
+    if model_type == "timm_wrapper":  # All its settings are in config.json.
+        return
+    kind, _ = FAMILIES[model_type]
+
+    def unaccounted() -> list[str]:
+        """Neither in the cache, nor noted there as missing from the hub too."""
+        files = SETTINGS_FILES[kind]
+        return [f for f in files if try_to_load_from_cache(name, f, revision=revision) is None]
+
+    def on_the_hub() -> set[str] | None:
+        try:
+            return {file.path for file in get_cached_repo_tree(name, revision=revision)}
+        except CachedRepoTreeNotFoundError:
+            return None
+
+    def lacking() -> list[str]:
+        listed = on_the_hub()
+        return [file for file in unaccounted() if listed is None or file in listed]
+
+    if files := lacking():
+        with suppress(Exception):  # What it could not fetch is told below.
+            snapshot_download(name, revision=revision, allow_patterns=files)
+    if not (files := lacking()):
+        return
+    if on_the_hub() is not None:
+        raise ModelError(
+            f"The hub's cache lacks {', '.join(files)} of {name}, and the hub did not give it. "
+            f"Run `hf download {name}` where the hub can be reached."
+        )
+    log.warning(
+        "The hub could not be asked whether %s has %s, which its cache lacks. If it has, answers "
+        "may be wrong until you run `hf download %s`.",
+        *(name, ", ".join(files), name),
+    )

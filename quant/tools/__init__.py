@@ -1,0 +1,1 @@
+"""What runs beside the server: quantize, calibrate, evaluate, doctor."""
