@@ -176,10 +176,10 @@ class Experiment(ExitStack):
 
     def _request(self, model: Any, seed: int) -> Request:
         name = model.name
-        if model.kind == "vision":
+        if "embed" in model.tasks:
             image = _noise(seed)
             return lambda client: list(client.embed(image, model=name).embeddings[0].values)
-        if model.kind != "text":
+        if "generate" not in model.tasks:
             raise InvalidArgument(f"chaos drives vision and text models, and {name} is neither")
         sampling = {"temperature": seed % 2, "seed": seed, "max_tokens": self._max_tokens}
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+# The form of the requests that a workload makes.
 Kind = Literal["vision", "text", "tensor"]
 
 
@@ -42,6 +43,7 @@ class Model:
     outputs: tuple[TensorSpec, ...] = ()
     replicas: tuple[Replica, ...] = ()
     stream_interval: float | None = None
+    tasks: tuple[str, ...] = ()  # Only warmserve tells them, and not its first release.
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ import numpy as np
 from loadtest.compare import served
 from loadtest.compare.isolation import peak_megabytes, resident_megabytes
 from loadtest.compare.scoreboard import median_seconds
+from serve.engines.cards import ImageInput
 from serve.engines.load import load_engine
 from serve.engines.messages import Sampling, TextRequest
 from serve.settings import ModelSettings
@@ -28,7 +29,7 @@ class Probe:
         self._ids = map(str, itertools.count())
 
     def image_ms(self) -> float:
-        size = self._engine.card.preprocessing
+        size = self._engine.card[ImageInput].preprocessing
         row = (np.zeros((size.height, size.width, 3), np.uint8),)
         return median_seconds(lambda: self._engine.run([row])) * 1e3
 

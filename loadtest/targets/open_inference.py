@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import grpc
@@ -73,6 +73,8 @@ class OpenInferenceTarget(Target):
             if status.name == metadata.name:
                 return replace(
                     model,
+                    kind=_kind(inputs, status.tasks),
+                    tasks=tuple(status.tasks),
                     max_context=status.max_context or None,
                     replicas=tuple(_replicas(status)),
                     stream_interval=status.stream_interval or None,
@@ -151,8 +153,9 @@ def _replicas(model: warmserve_pb2.ModelStatus) -> Iterator[Replica]:
             yield Replica(each.id, model.scheme, *how, model.source)
 
 
-def _kind(inputs: tuple[TensorSpec, ...]) -> Kind:
-    if any(spec.name == "text_input" for spec in inputs):
+def _kind(inputs: tuple[TensorSpec, ...], tasks: Sequence[str] = ()) -> Kind:
+    """By the model's tasks where the server tells them, and else by its inputs."""
+    if "generate" in tasks if tasks else any(spec.name == "text_input" for spec in inputs):
         return "text"
     return "vision" if any(spec.dtype == "bytes" for spec in inputs) else "tensor"
 

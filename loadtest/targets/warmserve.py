@@ -2,6 +2,8 @@
 
 import functools
 import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from loadtest.errors import RequestFailed
 from loadtest.requests import ImageRequest, Model, Reply, Send, TextRequest
@@ -22,11 +24,14 @@ class WarmserveTarget(OpenInferenceTarget):
         self._inference = InferenceStub(self._channel)
 
     def sender(self, model: Model) -> Send:
-        if model.kind == "text":
-            return functools.partial(self._generate, model.name)
-        if model.kind == "vision":
-            classifies = any(spec.name == "logits" for spec in model.outputs)
-            return functools.partial(self._classify if classifies else self._embed, model.name)
+        calls: dict[str, Callable[[str, Any], Awaitable[Reply]]] = {
+            "generate": self._generate,
+            "classify": self._classify,
+            "embed": self._embed,
+        }
+        task = model.tasks[0] if model.tasks else _likely_task(model)
+        if task in calls:
+            return functools.partial(calls[task], model.name)
         return super().sender(model)
 
     async def _classify(self, model: str, request: ImageRequest) -> Reply:
@@ -67,3 +72,9 @@ class WarmserveTarget(OpenInferenceTarget):
         reply.prompt_tokens = last.usage.prompt_tokens
         reply.output_tokens = last.usage.generated_tokens
         return reply
+
+
+def _likely_task(model: Model) -> str:
+    if model.kind == "vision":
+        return "classify" if any(spec.name == "logits" for spec in model.outputs) else "embed"
+    return "generate" if model.kind == "text" else "infer"

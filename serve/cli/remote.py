@@ -15,8 +15,8 @@ from serve.cli import output
 from serve.cli.flags import Command, setting_flags, with_parameters
 from serve.client import DEFAULT_ADDRESS, Client, Tls
 from serve.errors import InvalidArgument, NotFound, ResourceExhausted
-from serve.frontend.validation import json_object
 from serve.settings import ModelOptions
+from serve.tasks.validation import json_object
 
 Reply = TypeVar("Reply")
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quant.events import Event
-from serve.cluster.status import ModelKind, ModelStatus, ReplicaStatus
+from serve.cluster.status import ModelStatus, ReplicaStatus
+from serve.engines.cards import ModelKind
 from serve.engines.messages import StepStats, TextUpdate
 from serve.settings import ModelSettings
 
@@ -65,6 +66,7 @@ class Description:
     scheme: str
     card: bytes  # A pickled `Card`, which the controller only passes on.
     max_context: int = 0  # The card's, if it is a text model's.
+    tasks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quant.events import Recompiled
-from serve.engines.messages import EngineInfo, ModuleCard, TextCard, TextLoad, VisionCard
+from serve.engines.cards import ModelKind
+from serve.engines.messages import EngineInfo, TextLoad
 
 # pending: it waits for a node with room, or for its process.
 ReplicaState = Literal["pending", "loading", "warming", "ready", "draining"]
 # loading: no version has served yet. unavailable: one has, but no replica is ready now.
 ModelState = Literal["loading", "ready", "unavailable"]
-ModelKind = Literal["vision", "text", "module"]
-
-KINDS: dict[type, ModelKind] = {VisionCard: "vision", TextCard: "text", ModuleCard: "module"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,7 @@ class ModelStatus:
     replicas_wanted: int
     replicas: tuple[ReplicaStatus, ...]  # Those of versions that load or drain too.
     message: str = ""  # Why replicas are missing.
+    tasks: tuple[str, ...] = ()  # Known with `kind`.
 
     @property
     def replicas_ready(self) -> int:

@@ -6,18 +6,13 @@ from quant.events import Emit, discard
 from quant.execute.onednn_log import OnednnLog
 from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
-from quant.runners.vision import VisionRunner
 from quant.sources.source import Source
-from serve.engines.batch import BatchEngine, BatchModel
-from serve.engines.buckets import powers_of_two
+from serve.engines.encode.engine import BatchEngine
+from serve.engines.encode.load import batch_buckets, load_batch_engine
 from serve.engines.generate.engine import TextEngine
 from serve.engines.generate.load import load_text_engine, most_text_buckets
 from serve.engines.lifecycle import Lifecycle
-from serve.engines.module import ModuleModel
-from serve.engines.vision import VisionModel
 from serve.settings import ModelSettings
-
-DEFAULT_MAX_BATCH = 8
 
 
 def load_engine(
@@ -49,15 +44,4 @@ def load_engine(
 
     if source is not None and source.kind == "text":
         return load_text_engine(source, settings, start(most_text_buckets(settings)))
-
-    default_buckets = powers_of_two(settings.max_batch or DEFAULT_MAX_BATCH)
-    buckets = sorted(set(settings.buckets or default_buckets))
-    max_batch = settings.max_batch or buckets[-1]
-    lifecycle = start(len(buckets))
-    model: BatchModel
-    if source is None:
-        model = ModuleModel(settings, lifecycle.runtime, buckets, max_batch)
-    else:
-        runner = VisionRunner(source, lifecycle.runtime, buckets, settings.pooling)
-        model = VisionModel(runner, max_batch)
-    return BatchEngine(model, lifecycle, buckets, settings.warm)
+    return load_batch_engine(source, settings, start(len(batch_buckets(settings))))

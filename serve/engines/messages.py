@@ -5,10 +5,6 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from quant.inputs.images import Preprocessing
-from quant.inputs.tokenizer import TokenizerFiles
-from quant.options import ClassScores
-from quant.sources.generation import GenerationDefaults
 from serve.errors import ServeError
 
 Array = NDArray[Any]
@@ -30,46 +26,7 @@ class EngineInfo:
     processor: str = ""  # The name of the CPU or the GPU.
 
 
-# A card tells a frontend all that it needs of a model, so frontends read no model files.
-
-
-@dataclass(frozen=True)
-class VisionCard:
-    preprocessing: Preprocessing
-    labels: tuple[str, ...]  # Empty for a model with no classifier.
-    width: int
-    max_batch: int
-    class_scores: ClassScores = "softmax"
-
-
-@dataclass(frozen=True)
-class TextCard:
-    tokenizer: TokenizerFiles
-    vocab_size: int
-    max_context: int
-    max_batch: int  # Sequences that run at once.
-    generation: GenerationDefaults = field(default_factory=GenerationDefaults)
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    shape: tuple[int, ...]  # Without the batch dimension.
-    dtype: str  # A numpy name.
-
-
-@dataclass(frozen=True)
-class ModuleCard:
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    max_batch: int
-
-
-Card = VisionCard | TextCard | ModuleCard
-
-# One row of a batch, with no batch dimension.
-#   Vision in:  (uint8 [H, W, 3], resized but not normalized,) or (float32 [3, H, W],)
-#   Vision out: (logits float32 [classes], embedding float32 [width])
-#   A user's module: its inputs, and its outputs.
+# One row of a batch: a model's inputs or its outputs, with no batch dimension.
 Row = tuple[Array, ...]
 
 FinishReason = Literal["stop", "length"]

@@ -15,10 +15,11 @@ from quant.options import BackendName, LoadOptions
 from quant.progress import Progress, silent
 from quant.sources.source import Source
 from quant.tools.doctor import LayersReport, examine_layers
-from serve.engines.batch import BatchEngine
+from serve.engines.cards import ImageInput
+from serve.engines.encode.engine import BatchEngine
 from serve.engines.generate.engine import TextEngine
 from serve.engines.load import load_engine
-from serve.engines.messages import Sampling, TextRequest, VisionCard
+from serve.engines.messages import Sampling, TextRequest
 from serve.errors import ServeError
 from serve.settings import ModelSettings
 
@@ -118,8 +119,8 @@ def _sender(engine: BatchEngine | TextEngine) -> Callable[[int], None]:
             while not engine.idle:
                 results = [*results, *(update.error for update in engine.step()[0])]
         else:
-            assert isinstance(engine.card, VisionCard)
-            shape = (engine.card.preprocessing.height, engine.card.preprocessing.width, 3)
+            preprocessing = engine.card[ImageInput].preprocessing
+            shape = (preprocessing.height, preprocessing.width, 3)
             results = engine.run([(np.zeros(shape, np.uint8),)] * size)
         for result in results:
             if isinstance(result, ServeError):

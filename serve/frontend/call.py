@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 from quant.inputs.images import NeedsMemory, Preprocessing, decode_image
 from quant.inputs.tokenizer import Tokenizer
 from quant.system import usable_cpus
-from serve.engines.messages import Row, TextCard, VisionCard
+from serve.engines.cards import TextInput
+from serve.engines.messages import Row, TextRequest, TextUpdate
 from serve.errors import TooLarge
 from serve.frontend.admission import Admission
 from serve.frontend.catalog import ServedModel
-from serve.frontend.validation import InvalidField, blaming, weighed_json
 from serve.metrics.requests import ModelSeries, Protocol
+from serve.tasks.context import Timing
+from serve.tasks.validation import blaming, weighed_json
 
-MAX_ROWS = 1024
-PREDICTION_BYTES = 128  # What one class of one row takes while its reply is written.
 # Work on this few bytes is done sooner than it is handed to a thread.
 _INLINE_BYTES = 64 << 10
 _INLINE_COPY_BYTES = 4 << 20
@@ -41,7 +41,7 @@ class Origin:
     deadline: float | None = None  # By time.monotonic().
 
 
-class Workshop:
+class Preprocessor:
     """The threads that decode for one version of a model, and its tokenizer.
 
     No two models share threads, so a flood of pictures for one delays no other.
@@ -51,42 +51,30 @@ class Workshop:
         # At least two, so that one huge photo does not hold up the small ones.
         self.threads = min(max(usable_cpus() // 2, 2), 8)
         self.pool = ThreadPoolExecutor(self.threads, thread_name_prefix="decode")
-        if isinstance(model.card, TextCard):
+        if text := model.card.get(TextInput):
             # Built now, or the first request would wait for it.
-            self.tokenizer = self.pool.submit(Tokenizer, model.card.tokenizer)
-
-
-@dataclass(slots=True)
-class Timing:
-    """Seconds in each stage, and where the request ran."""
-
-    decode: float = 0.0
-    queue: float = 0.0
-    transport: float = 0.0
-    compute: float = 0.0
-    # The longest that a text waited for a token. None for other requests.
-    longest_wait: float | None = None
-    batch_size: int = 0
-    replica: str = ""
+            self.tokenizer = self.pool.submit(Tokenizer, text.tokenizer)
 
 
 class Call:
-    """Made by `Service.admit`, and good until that block ends."""
+    """Made by `Service.admit`, and good until that block ends. It is the `Context` of a task."""
 
     def __init__(
         self,
         id: str,
         model: ServedModel,
-        workshop: Workshop,
+        preprocessor: Preprocessor,
         admission: Admission,
         series: ModelSeries,
     ) -> None:
         self.id = id
-        self.model = model
+        self.model_name = model.name
+        self.card = model.card
         self.series = series
         self.started = time.monotonic()
         self.timing = Timing()
-        self._workshop = workshop
+        self._model = model
+        self._preprocessor = preprocessor
         self._admission = admission
         self._requests = 0
         self._bytes = 0
@@ -112,21 +100,19 @@ class Call:
 
     @property
     def size(self) -> int:
-        """The bytes that it has reserved."""
         return self._bytes
 
     def release(self) -> None:
         self._admission.release(self._requests, self._bytes)
 
     async def tokenizer(self) -> Tokenizer:
-        building = self._workshop.tokenizer
+        building = self._preprocessor.tokenizer
         if not building.done():
             await asyncio.shield(asyncio.wrap_future(building))
         return building.result()
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Times its block as part of the decode stage."""
         started = time.monotonic()
         try:
             yield
@@ -134,12 +120,10 @@ class Call:
             self.timing.decode += time.monotonic() - started
 
     async def decode(self, work: Callable[[], T]) -> T:
-        """Does work that is too slow for the event loop, as part of the decode stage."""
         with self.decoding():
             return await self._in_thread(work)
 
     async def offload(self, work: Callable[[], T], size: int, only_copies: bool = False) -> T:
-        """Does work on `size` bytes, in a thread unless they are few."""
         few = _INLINE_COPY_BYTES if only_copies else _INLINE_BYTES
         return work() if size <= few else await self._in_thread(work)
 
@@ -148,10 +132,9 @@ class Call:
         self.reserve(size=size, what=field)
         return value
 
-    async def run(self, rows: Sequence[Row]) -> list[Row]:
-        """The model's outputs for rows that have been validated."""
+    async def encode(self, rows: Sequence[Row]) -> list[Row]:
         timing = self.timing
-        reply = await self.model.run(rows, self.id, timing.decode)
+        reply = await self._model.run(rows, self.id, timing.decode)
         timing.queue = reply.queue_seconds
         timing.transport = reply.transport_seconds
         timing.compute = reply.compute_seconds
@@ -159,20 +142,17 @@ class Call:
         timing.replica = reply.replica
         return list(reply.rows)
 
-    async def run_images(self, field: str, files: Sequence[bytes]) -> list[Row]:
-        """(logits, embedding) for each image file. Errors call the files `field`."""
-        card = self.model.card
-        assert isinstance(card, VisionCard)
-        preprocessing = card.preprocessing
-        check_row_count(field, len(files))
-        # A file of a hundred bytes decodes to as many pixels as any other.
-        pixels = len(files) * preprocessing.height * preprocessing.width
-        self.reserve(size=3 * pixels, what="its resized pictures")
+    def generate(self, request: TextRequest) -> AsyncGenerator[TextUpdate]:
+        note_replica = partial(setattr, self.timing, "replica")
+        return self._model.generate(request, self.timing.decode, on_replica=note_replica)
 
+    async def decode_images(
+        self, field: str, files: Sequence[bytes], preprocessing: Preprocessing
+    ) -> list[Row]:
         rows: list[Row] = []
         with self.decoding():
             # A few at a time, so that other requests get their turn and a cancelled one stops.
-            while turn := range(len(files))[len(rows) :][: self._workshop.threads]:
+            while turn := range(len(files))[len(rows) :][: self._preprocessor.threads]:
                 jobs = [partial(_image_row, field, files, n, preprocessing) for n in turn]
                 tries = (self._in_thread(partial(job, _FREE_SCRATCH_BYTES)) for job in jobs)
                 for n, job, row in zip(turn, jobs, await asyncio.gather(*tries), strict=True):
@@ -180,7 +160,7 @@ class Call:
                         what = f"decoding {field}[{n}]"
                         row = await self._with_scratch(partial(job, row), row, what)
                     rows.append(row)
-        return await self.run(rows)
+        return rows
 
     def _check_fits(self, size: int, what: str) -> None:
         if (total := self._bytes + size) > (limit := self._admission.max_bytes):
@@ -190,7 +170,7 @@ class Call:
             )
 
     def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._workshop.pool, work)
+        return asyncio.get_running_loop().run_in_executor(self._preprocessor.pool, work)
 
     async def _with_scratch(self, work: Callable[[], T], size: int, what: str) -> T:
         """Does work that needs `size` bytes only while it runs."""
@@ -200,11 +180,6 @@ class Call:
         # A thread cannot be cancelled, so its memory counts until it has really ended.
         running.add_done_callback(lambda _: self._admission.release_scratch(size))
         return await asyncio.shield(running)
-
-
-def check_row_count(field: str, count: int) -> None:
-    if not 1 <= count <= MAX_ROWS:
-        raise InvalidField(field, f"has {count} items, and needs from 1 to {MAX_ROWS}")
 
 
 def _image_row(

@@ -13,10 +13,10 @@ from serve.cluster.messages import Order, VersionView, View, version_key
 from serve.cluster.routing.batching import Batcher, BatchReply
 from serve.cluster.routing.pool import Pool
 from serve.cluster.routing.streams import Streams
-from serve.cluster.status import KINDS, ModelStatus
+from serve.cluster.status import ModelStatus
 from serve.config import Config, runtime_model
+from serve.engines.cards import Card, Classify, Embed, Task
 from serve.engines.messages import (
-    Card,
     Row,
     TextRequest,
     TextUpdate,
@@ -99,15 +99,15 @@ class Catalog:
         """True once the models named at start are warm, until draining or a lost head."""
         return self._started and not self._draining and not self._head_lost
 
-    def model(self, name: str | None, kind: type[Card] | None = None) -> ServedModel:
-        """The named model, or with no name the only one of its kind."""
-        model = self._current.get(name or self._only(kind))
+    def model(self, name: str | None, task: type[Task] | None = None) -> ServedModel:
+        """The named model, or with no name the only one that has the task."""
+        model = self._current.get(name or self._only(task))
         if model is None:
-            raise self._absent(name or self._only(kind))
-        if kind is not None and not isinstance(model.card, kind):
+            raise self._absent(name or self._only(task))
+        if task is not None and task not in model.card:
             raise InvalidArgument(
-                f"model {model.name!r} is a {KINDS[type(model.card)]} model, "
-                f"and this call needs a {KINDS[kind]} model"
+                f"model {model.name!r} is a {model.card.kind} model that cannot {task.name}; "
+                f"its tasks: {', '.join(model.card.task_names)}"
             )
         return model
 
@@ -282,15 +282,18 @@ class Catalog:
         for callback in self._listeners:
             callback()
 
-    def _only(self, kind: type[Card] | None) -> str:
+    def _only(self, task: type[Task] | None) -> str:
         statuses = self.statuses()
-        fitting = [s.name for s in statuses if kind is None or s.kind == KINDS[kind]]
+        fitting = [s.name for s in statuses if task is None or task.name in s.tasks]
         # A model that is still loading may turn out to fit.
-        fitting = fitting or [status.name for status in statuses if status.kind is None][:1]
+        fitting = fitting or [status.name for status in statuses if not status.tasks][:1]
+        if not fitting and task is Classify:
+            # A backbone with no classifier is refused by its name, which tells what it can do.
+            fitting = [status.name for status in statuses if Embed.name in status.tasks][:1]
         if len(fitting) > 1:
             raise InvalidArgument(f"model is empty, and several fit: {', '.join(fitting)}")
         if not fitting:
-            wanted = f"{KINDS[kind]} model" if kind else "model"
+            wanted = f"model that can {task.name}" if task else "model"
             raise NotFound(f"there is no {wanted}; models: {self._names()}")
         return fitting[0]
 

@@ -14,16 +14,16 @@ from prometheus_client import CollectorRegistry
 
 from quant.inputs.images import release_memory_promptly
 from quant.inputs.tokenizer import is_template
-from serve.engines.messages import Card
+from serve.engines.cards import Task
 from serve.errors import InvalidArgument, ServeError, Unavailable
 from serve.frontend.admission import Admission
-from serve.frontend.call import Call, Origin, Workshop
+from serve.frontend.call import Call, Origin, Preprocessor
 from serve.frontend.catalog import Catalog, ServedModel
 from serve.frontend.intake import Intake
 from serve.frontend.slow_log import SlowLog, SlowRequest
-from serve.frontend.validation import InvalidField, brief
 from serve.metrics.requests import ModelSeries, RequestMetrics
 from serve.settings import ModelOptions, ServerSettings
+from serve.tasks.validation import InvalidField, brief
 from serve.tracing import span
 
 MAX_NAME_LENGTH = 256
@@ -48,7 +48,7 @@ class Service:
         self.draining = False
         self._settings = settings
         self._accounts: dict[str, tuple[Admission, ModelSeries]] = {}
-        self._workshops: WeakKeyDictionary[ServedModel, Workshop] = WeakKeyDictionary()
+        self._preprocessors: WeakKeyDictionary[ServedModel, Preprocessor] = WeakKeyDictionary()
         self._slow_logs = defaultdict[str, SlowLog](
             lambda: SlowLog(_SLOW_LOG_INTERVALS * settings.slow_request)
         )
@@ -69,27 +69,27 @@ class Service:
             status.name == name and status.state == "ready" for status in self.catalog.statuses()
         )
 
-    def find(self, name: str, kind: type[Card] | None = None) -> ServedModel:
-        """The model that a request names. An empty name is the only one that fits."""
+    def find(self, name: str, task: type[Task] | None = None) -> ServedModel:
+        """The model that a request names. An empty name is the only one that has the task."""
         _check_name("model", name)
-        return self.catalog.model(self._resolve(name) or None, kind)
+        return self.catalog.model(self._resolve(name) or None, task)
 
     @contextmanager
     def admit(
-        self, name: str, kind: type[Card] | None, origin: Origin, request_id: str = ""
+        self, name: str, task: type[Task] | None, origin: Origin, request_id: str = ""
     ) -> Iterator[Call]:
         """Admits a request before any work is spent on it, and records how its block ends."""
         try:
             if self.draining:
                 raise Unavailable("The server is shutting down. Try again")
             _check_name("request id", request_id)
-            model = self.find(name, kind)
+            model = self.find(name, task)
         except ServeError as error:
             self.metrics.count(name if name in self._accounts else "", origin.protocol, error.code)
             raise
 
         id = request_id or secrets.token_hex(8)
-        call = Call(id, model, self._workshops[model], *self._account(model.name))
+        call = Call(id, model, self._preprocessors[model], *self._account(model.name))
         code = "OK"
         self._open_calls += 1
         self._idle.clear()
@@ -145,7 +145,7 @@ class Service:
         return self._accounts[name]
 
     def _prepare(self, model: ServedModel) -> None:
-        self._workshops[model] = Workshop(model)
+        self._preprocessors[model] = Preprocessor(model)
 
     def _follow_catalog(self) -> None:
         served = {model.name: model for model in self.catalog.served()}
@@ -157,7 +157,7 @@ class Service:
 
     def _record(self, call: Call, origin: Origin, code: str) -> None:
         seconds, timing = time.monotonic() - call.started, call.timing
-        self.metrics.count(call.model.name, origin.protocol, code)
+        self.metrics.count(call.model_name, origin.protocol, code)
         if code == "OK":
             call.series.latency.observe(seconds)
         # A long text is not a slow one: what counts there is the wait for any one token.
@@ -166,13 +166,13 @@ class Service:
             return
         staged = timing.decode + timing.queue + timing.transport + timing.compute
         stages = (
-            f"model={call.model.name} code={code} total={seconds:.3f}s decode={timing.decode:.3f}s "
+            f"model={call.model_name} code={code} total={seconds:.3f}s decode={timing.decode:.3f}s "
             f"queue={timing.queue:.3f}s transport={timing.transport:.3f}s "
             f"compute={timing.compute:.3f}s other={max(seconds - staged, 0):.3f}s "
             f"longest_wait={waited:.3f}s batch_size={timing.batch_size} "
             f"replica={timing.replica or 'none'}"
         )
-        self._slow_logs[call.model.name].add(SlowRequest(waited, call.id, stages))
+        self._slow_logs[call.model_name].add(SlowRequest(waited, call.id, stages))
 
 
 def for_client(error: BaseException, request_id: str = "") -> ServeError:

@@ -678,6 +678,7 @@ class ModelStatus(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     STREAM_INTERVAL_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """"loading", "ready" or "unavailable"."""
@@ -698,6 +699,10 @@ class ModelStatus(_message.Message):
     """The least seconds between the replies of a stream. Faster tokens share a reply."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it can do: "classify", "embed", "generate" or "infer". Empty until a replica has loaded."""
+
     def __init__(
         self,
         *,
@@ -715,10 +720,11 @@ class ModelStatus(_message.Message):
         vocab_size: _builtins.int = ...,
         has_chat_template: _builtins.bool = ...,
         stream_interval: _builtins.float = ...,
+        tasks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_chat_template", b"has_chat_template", "kind", b"kind", "max_batch", b"max_batch", "max_context", b"max_context", "message", b"message", "name", b"name", "replicas", b"replicas", "replicas_wanted", b"replicas_wanted", "scheme", b"scheme", "source", b"source", "state", b"state", "stream_interval", b"stream_interval", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_chat_template", b"has_chat_template", "kind", b"kind", "max_batch", b"max_batch", "max_context", b"max_context", "message", b"message", "name", b"name", "replicas", b"replicas", "replicas_wanted", b"replicas_wanted", "scheme", b"scheme", "source", b"source", "state", b"state", "stream_interval", b"stream_interval", "tasks", b"tasks", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -148,6 +148,7 @@ class Model:
             name=self.name,
             state=state,
             kind=description.kind if description else None,
+            tasks=description.tasks if description else (),
             source=settings.source or settings.factory or "",
             scheme=description.scheme if description else settings.scheme or "",
             version=version.number,

@@ -23,11 +23,10 @@ from serve.cluster.replica.hosting import host_engine
 from serve.cluster.replica.journal import Journal
 from serve.cluster.replica.watchdog import Watchdog
 from serve.cluster.replica.workers import BatchWorker, TextWorker
-from serve.cluster.status import KINDS, ReplicaStatus
+from serve.cluster.status import ReplicaStatus
 from serve.cluster.threads import drain
 from serve.cluster.transport import calls, unix_socket
 from serve.cluster.transport.base import encode
-from serve.engines.messages import TextCard
 from serve.errors import ServeError
 from serve.settings import ModelSettings
 
@@ -149,16 +148,17 @@ class Replica:
         cache_dir = spec.cache_dir or default_cache_dir()
         engine = host_engine(settings_of(spec), cache_dir, spec.neighbours, journal.record)
         card, info = engine.card, engine.info
-        kind, context = KINDS[type(card)], card.max_context if isinstance(card, TextCard) else 0
         self._engine = engine
         self._watchdog = Watchdog(threading.current_thread(), spec.settings, info.device == "cpu")
-        self._description = Description(kind, info.scheme, pickle.dumps(card), context)
-        journal.update(state="warming", info=info, max_context=context)
+        self._description = Description(
+            card.kind, info.scheme, pickle.dumps(card), card.max_context, card.task_names
+        )
+        journal.update(state="warming", info=info, max_context=card.max_context)
         engine.warm()
         # A full collection would walk all that torch and the compiler keep, in some request's time.
         gc.collect()
         gc.freeze()
-        if kind == "text":
+        if card.engine == "generate":
             return TextWorker(engine, journal, spec.settings.stream_interval)  # type: ignore[arg-type]
         return BatchWorker(engine, journal)  # type: ignore[arg-type]
 

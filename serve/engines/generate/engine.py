@@ -3,6 +3,7 @@
 import time
 
 from serve.engines.buckets import Warm
+from serve.engines.cards import TextCard
 from serve.engines.generate.executor import Executor
 from serve.engines.generate.scheduler import Scheduler
 from serve.engines.generate.step import ChunkResult
@@ -11,7 +12,6 @@ from serve.engines.lifecycle import Lifecycle
 from serve.engines.messages import (
     EngineInfo,
     StepStats,
-    TextCard,
     TextLoad,
     TextRequest,
     TextUpdate,

@@ -11,13 +11,13 @@ from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
 from quant.sources.generation import GenerationDefaults
 from quant.sources.source import Source
 from quant.system import memory_limit
+from serve.engines.cards import TextCard
 from serve.engines.generate.engine import TextEngine
 from serve.engines.generate.executor import Executor
 from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec
 from serve.engines.generate.memory import Footprint, MemoryPlan, plan_memory
 from serve.engines.generate.scheduler import Limits, Scheduler
 from serve.engines.lifecycle import Lifecycle
-from serve.engines.messages import TextCard
 from serve.settings import ModelSettings
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from serve.frontend.http.connections import Connection
 from serve.frontend.http.openai import OpenAI
 from serve.frontend.http.responses import error_response, refusal
 from serve.frontend.service import Service, for_client, forget_frames
-from serve.frontend.validation import MAX_TEXT_BYTES
 from serve.settings import ServerSettings
+from serve.tasks.validation import MAX_TEXT_BYTES
 
 _PROBES = ("/healthz", "/readyz", "/health")
 

@@ -9,7 +9,7 @@ from serve.errors import InvalidArgument
 from serve.frontend.http.connections import Connection
 from serve.frontend.http.responses import Json
 from serve.frontend.intake import Intake
-from serve.frontend.validation import weighed_json
+from serve.tasks.validation import weighed_json
 
 # A body this small is parsed sooner than it is handed to a thread.
 _INLINE_BYTES = 64 << 10

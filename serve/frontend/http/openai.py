@@ -10,17 +10,18 @@ from typing import TypeVar
 from aiohttp import web
 from pydantic_core import to_json
 
-from serve.engines.messages import TextCard
-from serve.errors import FailedPrecondition, ServeError
+from serve.engines.cards import Generate
+from serve.errors import ServeError
 from serve.frontend.call import Call, Origin
 from serve.frontend.catalog import ServedModel
 from serve.frontend.http.body import read_json
 from serve.frontend.http.openai_choices import ChatChoice, Choice, CompletionChoice
 from serve.frontend.http.openai_requests import ChatBody, CompletionBody, TextBody
 from serve.frontend.http.responses import EventStream, Json, error_body, json_response, with_choices
-from serve.frontend.sampling import SamplingParameters
 from serve.frontend.service import Service
-from serve.frontend.text import Delta, Generation, text_card, tokenize
+from serve.tasks.generate import Delta, generations, model_defaults
+from serve.tasks.prompts import tokenize
+from serve.tasks.sampling import SamplingParameters
 
 Body = TypeVar("Body", bound=TextBody)
 
@@ -32,12 +33,12 @@ class OpenAI:
 
     async def models(self, request: web.Request) -> web.Response:
         served = self._service.catalog.served()
-        listed = [self._describe(model) for model in served if isinstance(model.card, TextCard)]
+        listed = [self._describe(model) for model in served if Generate in model.card]
         return json_response({"object": "list", "data": listed})
 
     async def model(self, request: web.Request) -> web.Response:
         return json_response(
-            self._describe(self._service.find(request.match_info["name"], TextCard))
+            self._describe(self._service.find(request.match_info["name"], Generate))
         )
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
@@ -47,7 +48,6 @@ class OpenAI:
         return await self._answer(request, ChatBody, _chat_choices)
 
     def _describe(self, model: ServedModel) -> Json:
-        assert isinstance(model.card, TextCard)
         return {
             "id": model.name,
             "object": "model",
@@ -72,7 +72,7 @@ class OpenAI:
         request_id = request.headers.get("X-Request-Id", "")
         events = EventStream(request)
         try:
-            with self._service.admit(name, TextCard, origin, request_id) as call:
+            with self._service.admit(name, Generate, origin, request_id) as call:
                 body = await call.offload(partial(schema.parse, fields), size)
                 reply = _Reply(call, body, await make_choices(call, body))
                 if not body.stream:
@@ -102,8 +102,7 @@ async def _completion_choices(call: Call, body: CompletionBody) -> list[Choice]:
             decode = partial(tokenizer.decode, tokens)
             echo = prompt if isinstance(prompt, str) else await call.decode(decode)
             call.reserve(size=2 * body.n * len(echo.encode()), what="its echoes")
-        for n in range(body.n):
-            generation = Generation(call, tokens, parameters.of_choice(n))
+        for generation in generations(call, tokens, parameters, body.n):
             choices.append(
                 CompletionChoice(
                     len(choices),
@@ -121,21 +120,14 @@ async def _chat_choices(call: Call, body: ChatBody) -> list[Choice]:
     tokenizer = await call.tokenizer()
     tokens = await tokenize(call, "messages", body.chat())
     parameters = _sampling(call, body, tokens)
-    generations = [Generation(call, tokens, parameters.of_choice(n)) for n in range(body.n)]
-    return [ChatChoice(n, each, tokenizer, body.logprobs) for n, each in enumerate(generations)]
+    texts = generations(call, tokens, parameters, body.n)
+    return [ChatChoice(n, each, tokenizer, body.logprobs) for n, each in enumerate(texts)]
 
 
 def _sampling(call: Call, body: TextBody, prompt: list[int]) -> SamplingParameters:
     """The request's parameters, over those of the model's generation_config.json."""
-    card = text_card(call)
-    defaults = card.generation
-    if defaults.unsupported:
-        raise FailedPrecondition(
-            f"The generation config of {call.model.name} asks for "
-            f"{', '.join(defaults.unsupported)}, which is not supported. Serve the model with "
-            "--no-generation-config to ignore its defaults"
-        )
-    return body.sampling(defaults.sampling, defaults.room(len(prompt), card.max_context))
+    defaults = model_defaults(call)
+    return body.sampling(defaults.sampling, defaults.room(len(prompt), call.card.max_context))
 
 
 class _Reply:
@@ -155,7 +147,7 @@ class _Reply:
             "id": id,
             "object": kind,
             "created": int(time.time()),
-            "model": call.model.name,
+            "model": call.model_name,
         }
 
     async def whole(self) -> bytes:

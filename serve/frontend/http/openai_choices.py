@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from quant.inputs.tokenizer import Detokenizer, Tokenizer
 from serve.engines.messages import Logprob
 from serve.frontend.http.responses import Json
-from serve.frontend.text import Delta, Generation
+from serve.tasks.generate import Delta, Generation
 
 # JSON has no infinity, and this is what OpenAI sends for an impossible token.
 _LOWEST_LOGPROB = -9999.0

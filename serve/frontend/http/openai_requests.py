@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from serve.frontend.sampling import Alternatives, SamplingFields, SamplingParameters
-from serve.frontend.text import MAX_MESSAGES, Chat
-from serve.frontend.validation import Fields, InvalidField
+from serve.tasks.prompts import MAX_MESSAGES, Chat
+from serve.tasks.sampling import Alternatives, SamplingFields, SamplingParameters
+from serve.tasks.validation import Fields, InvalidField
 
 MAX_CHOICES = 1024
 

@@ -8,7 +8,7 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from serve.errors import ServeError, TooLarge
-from serve.frontend.validation import ContextLengthExceeded, InvalidField
+from serve.tasks.validation import ContextLengthExceeded, InvalidField
 
 Json = dict[str, Any]
 

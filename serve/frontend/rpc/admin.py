@@ -4,14 +4,14 @@ from dataclasses import asdict
 from typing import ClassVar
 
 from serve.cluster.status import ModelStatus, ReplicaStatus
-from serve.engines.messages import TextCard
+from serve.engines.cards import Generate, TextInput
 from serve.frontend.access import Level
 from serve.frontend.call import Origin
 from serve.frontend.catalog import ServedModel
 from serve.frontend.rpc.router import Servicer
 from serve.frontend.service import Service
-from serve.frontend.validation import json_object
 from serve.stubs import warmserve_pb2 as pb
+from serve.tasks.validation import json_object
 
 
 class Admin(Servicer):
@@ -51,6 +51,7 @@ def _model(status: ModelStatus, served: ServedModel | None) -> pb.ModelStatus:
         state=status.state,
         scheme=status.scheme,
         kind=status.kind or "",
+        tasks=status.tasks,
         source=status.source,
         version=status.version,
         replicas_wanted=status.replicas_wanted,
@@ -58,11 +59,12 @@ def _model(status: ModelStatus, served: ServedModel | None) -> pb.ModelStatus:
         message=status.message,
         max_batch=served.card.max_batch if served else 0,
     )
-    if served and isinstance(card := served.card, TextCard):
+    if served and (text := served.card.get(TextInput)):
+        model.max_context = text.max_context
+        model.vocab_size = text.vocab_size
+        model.has_chat_template = bool(text.tokenizer.chat_template)
+    if served and Generate in served.card:
         model.stream_interval = served.settings.stream_interval
-        model.max_context = card.max_context
-        model.vocab_size = card.vocab_size
-        model.has_chat_template = bool(card.tokenizer.chat_template)
     return model
 
 

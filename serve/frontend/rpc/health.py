@@ -13,7 +13,7 @@ from serve.frontend.access import Level
 from serve.frontend.call import Origin
 from serve.frontend.rpc.router import Router, Send, Servicer
 from serve.frontend.service import Service
-from serve.frontend.validation import brief
+from serve.tasks.validation import brief
 
 _WATCH_SECONDS = 0.25
 

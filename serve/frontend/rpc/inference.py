@@ -4,21 +4,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
 
-import numpy as np
-
 from quant.inputs.tokenizer import Tokenizer
-from quant.options import ClassScores
-from serve.engines.messages import Array, Logprob, TextCard, VisionCard
+from serve.engines import cards
+from serve.engines.messages import Logprob
 from serve.errors import InvalidArgument
-from serve.frontend.call import PREDICTION_BYTES, Call, Origin, check_row_count
+from serve.frontend.call import Call, Origin
 from serve.frontend.rpc.router import Send, Servicer
-from serve.frontend.sampling import SamplingParameters
 from serve.frontend.service import Service
-from serve.frontend.text import MAX_MESSAGES, Chat, Delta, Generation, Prompt, tokenize
-from serve.frontend.validation import InvalidField, check_count
 from serve.stubs import warmserve_pb2 as pb
-
-DEFAULT_TOP_K = 5
+from serve.tasks.classify import Prediction, classify
+from serve.tasks.embed import embed
+from serve.tasks.generate import Delta, Generation
+from serve.tasks.inputs import Images
+from serve.tasks.prompts import MAX_MESSAGES, Chat, Prompt, tokenize
+from serve.tasks.sampling import SamplingParameters
+from serve.tasks.validation import InvalidField, check_count
 
 
 class Inference(Servicer):
@@ -28,32 +28,20 @@ class Inference(Servicer):
         self._service = service
 
     async def Classify(self, request: pb.ClassifyRequest, origin: Origin) -> pb.ClassifyResponse:
-        with self._service.admit(request.model, VisionCard, origin, request.request_id) as call:
-            card = call.model.card
-            assert isinstance(card, VisionCard)
-            if not card.labels:
-                raise InvalidField("model", f"{call.model.name} has no classifier. Use Embed")
-            top_k = min(request.top_k or DEFAULT_TOP_K, len(card.labels))
-            check_row_count("images", len(request.images))
-            size = len(request.images) * top_k * PREDICTION_BYTES
-            call.reserve(size=size, what="its predictions")
-            rows = await call.run_images("images", request.images)
-            results = (_classification(logits, card, top_k) for logits, _ in rows)
-            reply = partial(pb.ClassifyResponse, results=results, info=_info(call))
-            return await call.offload(reply, size)
+        with self._service.admit(request.model, cards.Classify, origin, request.request_id) as call:
+            images = Images("images", request.images)
+            return await classify(call, images, request.top_k, partial(_classify_reply, call))
 
     async def Embed(self, request: pb.EmbedRequest, origin: Origin) -> pb.EmbedResponse:
-        with self._service.admit(request.model, VisionCard, origin, request.request_id) as call:
-            reply = pb.EmbedResponse()
-            for _, embedding in await call.run_images("images", request.images):
-                if request.normalize:
-                    embedding = embedding / max(np.linalg.norm(embedding), 1e-12)
-                reply.embeddings.add(values=embedding.tolist())
-            reply.info.CopyFrom(_info(call))
+        with self._service.admit(request.model, cards.Embed, origin, request.request_id) as call:
+            vectors = await embed(call, Images("images", request.images), request.normalize)
+            reply = pb.EmbedResponse(info=_info(call))
+            for vector in vectors:
+                reply.embeddings.add(values=vector.tolist())
             return reply
 
     async def Generate(self, request: pb.GenerateRequest, origin: Origin, send: Send) -> None:
-        with self._service.admit(request.model, TextCard, origin, request.request_id) as call:
+        with self._service.admit(request.model, cards.Generate, origin, request.request_id) as call:
             given = {field.name: value for field, value in request.sampling.ListFields()}
             parameters = SamplingParameters.parse(given)
             prompt = await tokenize(call, *await _prompt(call, request))
@@ -76,30 +64,20 @@ class Inference(Servicer):
 def _info(call: Call) -> pb.ReplyInfo:
     return pb.ReplyInfo(
         request_id=call.id,
-        model=call.model.name,
+        model=call.model_name,
         queue_seconds=call.timing.queue,
         compute_seconds=call.timing.compute,
         batch_size=call.timing.batch_size,
     )
 
 
-def _scores(logits: Array, kind: ClassScores) -> Array:
-    if kind == "none":
-        return logits
-    if kind == "sigmoid":
-        return np.exp(-np.logaddexp(0, -logits))  # The plain formula overflows.
-    weights = np.exp(logits - logits.max())
-    return weights / weights.sum()
-
-
-def _classification(logits: Array, card: VisionCard, top_k: int) -> pb.Classification:
-    labels, scores = card.labels, _scores(logits, card.class_scores)
-    return pb.Classification(
-        predictions=[
-            pb.Prediction(index=n, label=labels[n], probability=scores[n], logit=logits[n])
-            for n in np.argsort(-logits, kind="stable")[:top_k].tolist()
-        ]
-    )
+def _classify_reply(call: Call, results: Iterator[list[Prediction]]) -> pb.ClassifyResponse:
+    reply = pb.ClassifyResponse(info=_info(call))
+    for predictions in results:
+        add = reply.results.add().predictions.add
+        for each in predictions:
+            add(index=each.index, label=each.label, probability=each.score, logit=each.logit)
+    return reply
 
 
 async def _prompt(call: Call, request: pb.GenerateRequest) -> tuple[str, Prompt]:

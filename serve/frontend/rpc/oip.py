@@ -5,17 +5,17 @@ from collections.abc import AsyncIterator
 from importlib.metadata import version
 from typing import ClassVar
 
-from serve.engines.messages import TextCard
 from serve.errors import NotFound, ServeError
 from serve.frontend.access import Level
-from serve.frontend.call import MAX_ROWS, Origin
+from serve.frontend.call import Origin
 from serve.frontend.catalog import ServedModel
-from serve.frontend.rpc.oip_infer import infer
+from serve.frontend.rpc.oip_infer import model_infer, signature
 from serve.frontend.rpc.router import Send, Servicer
-from serve.frontend.rpc.tensors import VERSION, Port, signature
+from serve.frontend.rpc.tensors import VERSION, Port
 from serve.frontend.service import Service, forget_frames
-from serve.frontend.validation import InvalidField, brief, json_object
 from serve.stubs import open_inference_pb2 as pb
+from serve.tasks.inputs import MAX_ROWS
+from serve.tasks.validation import InvalidField, brief, json_object
 
 _PLATFORM = "warmserve"
 
@@ -77,11 +77,10 @@ class OpenInference(Servicer):
         model = self._find(request.name, request.version)
         ports = signature(model.card)
         config = pb.ModelConfig(name=model.name, platform=_PLATFORM, backend=_PLATFORM)
-        is_text = isinstance(model.card, TextCard)
-        config.model_transaction_policy.decoupled = is_text
+        config.model_transaction_policy.decoupled = ports.decoupled
         # These are the rows that one request may have, and `dims` then leave that dimension out.
-        config.max_batch_size = 0 if is_text else MAX_ROWS
-        first = 0 if is_text else 1
+        config.max_batch_size = 0 if ports.decoupled else MAX_ROWS
+        first = 0 if ports.decoupled else 1
         for port in ports.inputs:
             config.input.add(
                 name=port.name,
@@ -98,7 +97,7 @@ class OpenInference(Servicer):
     ) -> pb.ModelInferResponse:
         _check_version(request.model_version)
         with self._service.admit(request.model_name, None, origin, request.id) as call:
-            return await infer(call, request)
+            return await model_infer(call, request)
 
     async def ModelStreamInfer(
         self, requests: AsyncIterator[tuple[pb.ModelInferRequest, Origin]], send: Send
@@ -115,7 +114,8 @@ class OpenInference(Servicer):
             try:
                 _check_version(request.model_version)
                 with self._service.admit(request.model_name, None, origin, request.id) as call:
-                    await reply(await infer(call, request, lambda part: reply(part, False)), True)
+                    last = await model_infer(call, request, lambda part: reply(part, False))
+                    await reply(last, True)
             except ServeError as error:
                 forget_frames(error)
                 await reply(pb.ModelInferResponse(id=request.id), True, f"{error.code}: {error}")

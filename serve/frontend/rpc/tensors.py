@@ -1,17 +1,20 @@
-"""The tensors of the Open Inference Protocol: what each model has, reading and writing them."""
+"""The tensors of the Open Inference Protocol: stating, reading and writing them."""
 
 import math
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from serve.engines.messages import Array, Card, TensorSpec, TextCard, VisionCard
+from serve.engines.cards import TensorSpec
+from serve.engines.messages import Array
 from serve.errors import InvalidArgument
-from serve.frontend.call import Call, check_row_count
-from serve.frontend.validation import InvalidField, brief
+from serve.frontend.call import Call
 from serve.stubs import open_inference_pb2 as pb
+from serve.tasks.inputs import check_row_count
+from serve.tasks.validation import InvalidField, brief
 
 # A new version replaces the old under the same name, so clients always see this one.
 VERSION = "1"
@@ -46,63 +49,21 @@ class Port:
     shape: tuple[int, ...]
     optional: bool = False
 
+    @classmethod
+    def batched(cls, name: str, spec: TensorSpec) -> Self:
+        return cls(name, _DATATYPES[spec.dtype], (-1, *spec.shape))
+
     @property
     def input_shape(self) -> tuple[int, ...]:
         """Triton's tools need a dimension beside the batch's, so [N] is stated as [N, 1]."""
         return (-1, 1) if self.shape == (-1,) else self.shape
-
-    @property
-    def itemsize(self) -> int:
-        return np.dtype(_NUMERIC[self.datatype][0]).itemsize
 
 
 @dataclass(frozen=True)
 class Signature:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-
-
-_TEXT_OUTPUTS = (
-    Port("text_output", "BYTES", (-1,)),
-    Port("finish_reason", "BYTES", (-1,)),
-    Port("cumulative_logprob", "FP32", (-1,)),
-    Port("logprobs", "BYTES", (-1,)),
-    Port("num_input_tokens", "UINT32", (1,)),
-    Port("num_output_tokens", "UINT32", (-1,)),
-)
-_TEXT = Signature(
-    (
-        Port("text_input", "BYTES", (1,)),
-        Port("stream", "BOOL", (1,), optional=True),
-        Port("exclude_input_in_output", "BOOL", (1,), optional=True),
-        Port("sampling_parameters", "BYTES", (1,), optional=True),
-        *(Port(f"return_{port.name}", "BOOL", (1,), optional=True) for port in _TEXT_OUTPUTS[1:]),
-    ),
-    _TEXT_OUTPUTS,
-)
-
-
-def signature(card: Card) -> Signature:
-    if isinstance(card, TextCard):
-        return _TEXT
-    if isinstance(card, VisionCard):
-        pixels = (-1, 3, card.preprocessing.height, card.preprocessing.width)
-        logits = [Port("logits", "FP32", (-1, len(card.labels)))] if card.labels else []
-        return Signature(
-            (
-                Port("image", "BYTES", (-1,), optional=True),
-                Port("pixel_values", "FP32", pixels, optional=True),
-            ),
-            (*logits, Port("embedding", "FP32", (-1, card.width))),
-        )
-    return Signature(_numbered("input", card.inputs), _numbered("output", card.outputs))
-
-
-def _numbered(prefix: str, specs: Sequence[TensorSpec]) -> tuple[Port, ...]:
-    return tuple(
-        Port(f"{prefix}_{n}", _DATATYPES[spec.dtype], (-1, *spec.shape))
-        for n, spec in enumerate(specs)
-    )
+    decoupled: bool = False  # A request is one text, with any number of replies.
 
 
 class Inputs:
@@ -246,7 +207,7 @@ def _names(ports: Iterable[Port]) -> str:
 
 
 def new_reply(call: Call) -> pb.ModelInferResponse:
-    return pb.ModelInferResponse(model_name=call.model.name, model_version=VERSION, id=call.id)
+    return pb.ModelInferResponse(model_name=call.model_name, model_version=VERSION, id=call.id)
 
 
 def add_array(reply: pb.ModelInferResponse, name: str, values: Array) -> None:

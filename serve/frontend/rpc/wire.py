@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from serve.errors import InvalidArgument
-from serve.frontend.validation import MAX_TEXT_BYTES
+from serve.tasks.validation import MAX_TEXT_BYTES
 
 MAX_FIELDS = 100_000
 MAX_PACKED_INTEGER_BYTES = 16 << 20

@@ -14,6 +14,7 @@ from quant.models.decoder_config import DecoderConfig
 from quant.sources.generation import GenerationDefaults
 from quant.sources.source import Source
 from quant.tools.quantize import write_checkpoint
+from serve.engines.cards import Classify, Generate
 from serve.engines.generate import load
 from serve.engines.load import load_engine
 from serve.settings import ModelSettings
@@ -35,16 +36,23 @@ def llama(tiny_llama, tmp_path):
     return shutil.copytree(tiny_llama, tmp_path / "llama")
 
 
+def test_a_model_with_no_classifier_only_embeds(engine_of, tmp_path):
+    card = engine_of(tiny.vision(tmp_path / "backbone", architecture="ViTModel")).card
+    assert (card.task_names, card.engine, card.kind) == (("embed",), "encode", "vision")
+    assert [output.name for output in card.outputs] == ["embedding"]
+
+
 def test_a_card_says_how_classes_are_scored(engine_of, tiny_vit, tmp_path):
     folder = tiny.edit(shutil.copytree(tiny_vit, tmp_path / "vit"), problem_type="regression")
-    assert engine_of(folder).card.class_scores == "none"
+    assert engine_of(folder).card[Classify].scores == "none"
 
 
 def test_a_card_has_the_generation_defaults_unless_they_are_off(engine_of, llama, caplog):
     tiny.edit(llama, "generation_config.json", top_k=5, num_beams=4)
-    assert engine_of(llama, generation_config=False).card.generation == GenerationDefaults()
+    assert engine_of(llama, generation_config=False).card[Generate] == Generate()
     assert "num_beams" not in caplog.text
-    assert engine_of(llama).card.generation == GenerationDefaults({"top_k": 5}, ("num_beams=4",))
+    defaults = engine_of(llama).card[Generate].defaults
+    assert defaults == GenerationDefaults({"top_k": 5}, ("num_beams=4",))
     assert "num_beams=4" in caplog.text
 
 

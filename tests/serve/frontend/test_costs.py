@@ -17,20 +17,20 @@ from PIL import Image
 from prometheus_client import CollectorRegistry
 
 from quant.inputs.images import Preprocessing
-from serve.cluster.routing.batching import BatchReply
-from serve.engines.messages import VisionCard
+from serve.engines.cards import Card, Embed, ImageInput
 from serve.errors import InvalidArgument, ResourceExhausted, TooLarge
 from serve.frontend import call as calls
 from serve.frontend.admission import Admission
 from serve.frontend.http.openai_requests import CompletionBody
 from serve.frontend.intake import Intake
 from serve.frontend.rpc import wire
-from serve.frontend.text import _fewest_tokens
-from serve.frontend.validation import weighed_json
 from serve.metrics.requests import RequestMetrics
 from serve.stubs import open_inference_pb2 as oip
 from serve.stubs import warmserve_pb2 as pb
 from serve.stubs.open_inference_pb2_grpc import GRPCInferenceServiceStub
+from serve.tasks.inputs import Images
+from serve.tasks.prompts import _fewest_tokens
+from serve.tasks.validation import weighed_json
 from tests.serve.frontend.helpers import TIMEOUT, http
 
 MiB = 1 << 20
@@ -210,18 +210,15 @@ def decode_at_once(monkeypatch, count, max_bytes):
         counted.append(registry.get_sample_value("warmserve_admitted_bytes", {"model": "vit"}))
         return pixels
 
-    async def run(rows, *_):
-        return BatchReply(rows, 0, 0, 0, 1, "")
-
     async def send():
         series = RequestMetrics(registry).of("vit")
         admission = Admission("vit", max_bytes, series)
-        card = VisionCard(Preprocessing.from_config({"size": 8}, {}), (), 1, 1)
-        model = SimpleNamespace(card=card, run=run)
+        card = Card((ImageInput(Preprocessing.from_config({"size": 8}, {})),), (Embed(0, 1),), 1)
+        model = SimpleNamespace(name="vit", card=card)
         with ThreadPoolExecutor(count) as pool:
-            workshop = SimpleNamespace(threads=count, pool=pool)
-            requests = [calls.Call("", model, workshop, admission, series) for _ in range(count)]
-            await asyncio.gather(*(r.run_images("images", [file.getvalue()]) for r in requests))
+            threads = SimpleNamespace(threads=count, pool=pool)
+            requests = [calls.Call("", model, threads, admission, series) for _ in range(count)]
+            await asyncio.gather(*(map(Images("images", [file.getvalue()]).rows, requests)))
 
     monkeypatch.setattr(calls, "decode_image", watched)
     asyncio.run(send())

@@ -5,6 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPSConnection
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -82,7 +83,8 @@ def test_more_choices_than_the_queue_holds_take_turns_beside_other_requests(guar
 def test_a_limit_that_falls_takes_nothing_from_an_admitted_request():
     series = RequestMetrics(CollectorRegistry()).of("llama")
     admission = Admission("llama", 100, series)
-    large, small = (Call(id, None, None, admission, series) for id in ("large", "small"))
+    model = SimpleNamespace(name="m", card=None)
+    large, small = (Call(id, model, None, admission, series) for id in ("large", "small"))
     admission.max_requests = 5
     large.reserve(requests=4)
     small.reserve(requests=1)

@@ -13,9 +13,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from serve.frontend.http.openai_requests import ChatBody, CompletionBody
-from serve.frontend.sampling import SamplingParameters
 from serve.settings import ModelOptions
 from serve.stubs import open_inference_pb2, warmserve_pb2
+from serve.tasks.sampling import SamplingParameters
 from tests.serve.frontend.helpers import CHAT, TIMEOUT, http, picture
 
 METHODS = {

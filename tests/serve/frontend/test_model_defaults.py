@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from serve.client import Client
-from serve.frontend.rpc.inference import _scores
+from serve.tasks.classify import _scores
 from tests import tiny
 from tests.serve.frontend.helpers import CHAT, TIMEOUT, http, picture
 from tests.servers import start_server

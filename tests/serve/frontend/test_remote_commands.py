@@ -94,6 +94,7 @@ def test_input_that_is_not_utf8_is_named(run):
 
 def test_status(run):
     (model,) = json.loads(run("status", "--json", "--model", "vit").stdout)["models"]
+    assert (model["kind"], model["tasks"]) == ("vision", ["classify", "embed"])
     assert (model["name"], model["state"], model["scheme"]) == ("vit", "ready", "w8a8")
     (replica,) = model["replicas"]
     assert (replica["state"], replica["backend"]) == ("ready", "native")

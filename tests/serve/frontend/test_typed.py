@@ -72,11 +72,11 @@ def test_a_bad_picture_fails_alone_in_a_crowd(client):
         ([], {}, InvalidArgument, "images: has 0 items"),
         ([b"x"] * 1025, {}, InvalidArgument, "1025 items.* 1024"),
         ([picture(), b""], {}, InvalidArgument, r"images\[1\]: the file is empty"),
-        (picture(), {"model": "llama"}, InvalidArgument, "text model"),
+        (picture(), {"model": "llama"}, InvalidArgument, "cannot classify; its tasks: generate"),
         (picture(), {"model": "vot"}, NotFound, "vit"),
         (picture(), {"request_id": "a\nb"}, InvalidArgument, "request id"),
     ],
-    ids=["none", "too many", "empty", "wrong kind", "unknown", "id"],
+    ids=["none", "too many", "empty", "wrong task", "unknown", "id"],
 )
 def test_bad_image_requests(client, images, options, error, message):
     with pytest.raises(error, match=message):

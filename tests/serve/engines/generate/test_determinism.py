@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 
 from quant.inputs.tokenizer import Tokenizer
+from serve.engines.cards import TextInput
 from tests.serve.engines.helpers import generate, request, warmed
 
 pytestmark = pytest.mark.real
@@ -48,7 +49,7 @@ def smollm(cache_dir):
 
 @pytest.fixture(scope="module")
 def requests(smollm):
-    tokenizer = Tokenizer(smollm.card.tokenizer)
+    tokenizer = Tokenizer(smollm.card[TextInput].tokenizer)
     return [
         request(
             question,
@@ -84,7 +85,7 @@ def answer(result):
 
 
 def test_the_answer_makes_sense(smollm, alone):
-    assert "Paris" in Tokenizer(smollm.card.tokenizer).decode(alone[QUESTIONS[0]].tokens)
+    assert "Paris" in Tokenizer(smollm.card[TextInput].tokenizer).decode(alone[QUESTIONS[0]].tokens)
 
 
 def test_after_a_prefix_hit(smollm, requests, alone):

@@ -4,7 +4,7 @@ import torch
 
 from quant.errors import ModelError
 from quant.events import Padded, Recompiled
-from serve.engines.messages import ModuleCard, TensorSpec
+from serve.engines.cards import Card, Infer, TensorInput, TensorSpec
 from serve.errors import InvalidArgument, ServeError
 from tests.serve.engines.helpers import Scorer, of_type, warmed
 
@@ -28,9 +28,9 @@ def rows(*ids):
 
 def test_a_hosted_module_answers_as_the_float_one_does(scorer):
     engine, events = scorer
-    assert engine.card == ModuleCard(
-        inputs=(TensorSpec((), "int64"), TensorSpec((64,), "float32")),
-        outputs=(TensorSpec((3,), "float32"), TensorSpec((), "int64")),
+    assert engine.card == Card(
+        inputs=(TensorInput((TensorSpec((), "int64"), TensorSpec((64,), "float32"))),),
+        tasks=(Infer((TensorSpec((3,), "float32"), TensorSpec((), "int64"))),),
         max_batch=6,
     )
     events.clear()

@@ -1,4 +1,4 @@
-"""The engine of models that answer each row once: vision models and users' modules."""
+"""Splits a batch into buckets, runs each once, and keeps a bad row from failing the others."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,16 +10,17 @@ import torch
 from quant.errors import InputError, ModelError, QuantError
 from quant.events import Padded
 from serve.engines.buckets import Warm, plan_splits, to_warm
+from serve.engines.cards import Card, TensorSpec
 from serve.engines.lifecycle import Lifecycle, client_error, one_line
-from serve.engines.messages import Array, ModuleCard, Row, TensorSpec, VisionCard
+from serve.engines.messages import Array, Row
 from serve.errors import InvalidArgument, ServeError
 
 
 class BatchModel(Protocol):
-    """What differs between the kinds of batch model."""
+    """What the encode engine needs of a model."""
 
     @property
-    def card(self) -> VisionCard | ModuleCard: ...
+    def card(self) -> Card: ...
 
     @property
     def inputs(self) -> Sequence[TensorSpec]: ...

@@ -10,9 +10,10 @@ from torch import nn
 from quant.errors import InputError, ModelError
 from quant.execute.runtime import Runtime
 from quant.runners.module import ModuleRunner, flatten_output
-from serve.engines.batch import as_numpy, copy_checked
+from serve.engines.cards import Card, Infer, TensorInput, TensorSpec
+from serve.engines.encode.engine import as_numpy, copy_checked
 from serve.engines.lifecycle import one_line
-from serve.engines.messages import Array, ModuleCard, Row, TensorSpec
+from serve.engines.messages import Array, Row
 from serve.settings import ModelSettings, ModuleInput
 
 _INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
@@ -29,7 +30,8 @@ class ModuleModel:
     ) -> None:
         self.inputs = _input_specs(settings.inputs)
         module = _build(settings)
-        self.card = ModuleCard(self.inputs, _output_specs(module, self.inputs, buckets), max_batch)
+        outputs = _output_specs(module, self.inputs, buckets)
+        self.card = Card((TensorInput(self.inputs),), (Infer(outputs),), max_batch)
         self._runner = ModuleRunner(module, runtime, buckets)
         self.weight_bytes = self._runner.weight_bytes
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from quant.events import Padded, Recompiled, Unwarmed, Warmed
+from serve.engines.cards import ImageInput
 from serve.errors import FailedPrecondition, InvalidArgument
 from tests.serve.engines.helpers import of_type, warmed
 
@@ -12,7 +13,7 @@ def vit(tiny_vit, cache_dir):
 
 
 def pictures(engine, count):
-    size = engine.card.preprocessing
+    size = engine.card[ImageInput].preprocessing
     shape = (count, size.height, size.width, 3)
     return [(each,) for each in np.random.default_rng(0).integers(0, 256, shape, np.uint8)]
 
@@ -29,7 +30,7 @@ def test_every_batch_size_gives_the_same_bits_with_no_compile_and_no_padding(vit
     rows = pictures(engine, 8)
     alone = [engine.run([row])[0] for row in rows]
     assert not same(alone[0], alone[1])
-    assert [out.shape for out in alone[0]] == [(len(engine.card.labels),), (engine.card.width,)]
+    assert [out.shape for out in alone[0]] == [out.spec.shape for out in engine.card.outputs]
     for size in range(9):
         results = engine.run(rows[:size])
         assert all(same(*pair) for pair in zip(results, alone[:size], strict=True))
@@ -39,7 +40,7 @@ def test_every_batch_size_gives_the_same_bits_with_no_compile_and_no_padding(vit
 def test_bytes_and_pixel_values_share_a_batch_and_bad_rows_fail_alone(vit):
     engine, _ = vit
     ((picture,),) = pictures(engine, 1)
-    pixels = engine.card.preprocessing.normalize(picture)
+    pixels = engine.card[ImageInput].preprocessing.normalize(picture)
     rows = [picture, picture[:1], np.full_like(pixels, 3e38), pixels, pixels[:1]]
     results = engine.run([(row,) for row in rows])
     assert same(results[0], results[3])

@@ -1,4 +1,4 @@
-"""Text over the Open Inference Protocol, as Triton's vLLM back end serves it."""
+"""The generate task over the Open Inference Protocol, as Triton's vLLM back end serves it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,13 +13,34 @@ from quant.inputs.tokenizer import Tokenizer
 from serve.engines.messages import Logprob
 from serve.frontend.call import Call
 from serve.frontend.rpc import tensors
-from serve.frontend.sampling import SamplingParameters
-from serve.frontend.text import Delta, Generation, tokenize
-from serve.frontend.validation import MAX_TEXT_BYTES, InvalidField, check_count
+from serve.frontend.rpc.tensors import Port, Signature
 from serve.stubs import open_inference_pb2 as pb
+from serve.tasks.generate import Delta, Generation, generations
+from serve.tasks.prompts import tokenize
+from serve.tasks.sampling import SamplingParameters
+from serve.tasks.validation import MAX_TEXT_BYTES, InvalidField, check_count
 
 SendPart = Callable[[pb.ModelInferResponse], Awaitable[None]]
 
+_OUTPUTS = (
+    Port("text_output", "BYTES", (-1,)),
+    Port("finish_reason", "BYTES", (-1,)),
+    Port("cumulative_logprob", "FP32", (-1,)),
+    Port("logprobs", "BYTES", (-1,)),
+    Port("num_input_tokens", "UINT32", (1,)),
+    Port("num_output_tokens", "UINT32", (-1,)),
+)
+SIGNATURE = Signature(
+    (
+        Port("text_input", "BYTES", (1,)),
+        Port("stream", "BOOL", (1,), optional=True),
+        Port("exclude_input_in_output", "BOOL", (1,), optional=True),
+        Port("sampling_parameters", "BYTES", (1,), optional=True),
+        *(Port(f"return_{port.name}", "BOOL", (1,), optional=True) for port in _OUTPUTS[1:]),
+    ),
+    _OUTPUTS,
+    decoupled=True,
+)
 # Each is sent only if it is asked for: by name, or with the input `return_NAME`.
 _EXTRA_OUTPUTS = ("cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
 _LOWEST_LOGPROB = -9999.0
@@ -57,8 +78,8 @@ async def generate(
 
     call.reserve(size=4 * (len(prompt) + parameters.n * len(opening)), what="its prompt")
     tokens = await tokenize(call, "text_input", prompt)
-    generations = [Generation(call, tokens, parameters.of_choice(n)) for n in range(parameters.n)]
-    texts = _Texts(call, generations, await call.tokenizer(), wanted, opening)
+    choices = generations(call, tokens, parameters, parameters.n)
+    texts = _Texts(call, choices, await call.tokenizer(), wanted, opening)
     return await texts.run(send_part)
 
 

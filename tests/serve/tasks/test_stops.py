@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve.frontend.stops import StopScanner
+from serve.tasks.stops import StopScanner
 
 
 def scan(stops, pieces):

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
-from serve.engines.messages import Sampling, TextCard
-from serve.frontend.validation import ContextLengthExceeded, Fields, InvalidField
+from serve.engines.cards import TextInput
+from serve.engines.messages import Sampling
+from serve.tasks.validation import ContextLengthExceeded, Fields, InvalidField
 
 DEFAULT_MAX_TOKENS = 256
 MAX_LOGPROBS = 20
@@ -57,14 +58,14 @@ class SamplingParameters(SamplingFields):
         """Choice i has the seed plus i, so that seeded choices differ and can be repeated."""
         return self if self.seed is None else self.model_copy(update={"seed": self.seed + index})
 
-    def resolve(self, prompt_tokens: int, card: TextCard) -> Sampling:
+    def resolve(self, prompt_tokens: int, text: TextInput) -> Sampling:
         """Fills in the defaults, and checks that the prompt and its answer fit the context."""
-        room = card.max_context - prompt_tokens
+        room = text.max_context - prompt_tokens
         if self.max_tokens is not None and self.max_tokens > room:
             raise ContextLengthExceeded(
                 "max_tokens",
                 f"{self.max_tokens} and the prompt's {prompt_tokens} tokens exceed the context "
-                f"of {card.max_context}. Ask for at most {room}",
+                f"of {text.max_context}. Ask for at most {room}",
             )
         max_tokens = self.max_tokens or min(DEFAULT_MAX_TOKENS, room)
         if self.min_tokens > max_tokens:
@@ -73,7 +74,7 @@ class SamplingParameters(SamplingFields):
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
             temperature=self.temperature,
-            top_k=self.top_k if 0 < self.top_k < card.vocab_size else 0,
+            top_k=self.top_k if 0 < self.top_k < text.vocab_size else 0,
             top_p=self.top_p,
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,

@@ -1,91 +1,32 @@
-"""The frontend's half of generation: a prompt into tokens, and tokens into text."""
+"""generate: a prompt's continuation, as text that grows token by token."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
 
 from quant.inputs.tokenizer import Detokenizer, Tokenizer
-from serve.engines.messages import FinishReason, Logprob, TextCard, TextRequest, TextUpdate
-from serve.frontend.call import Call
-from serve.frontend.sampling import SamplingParameters
-from serve.frontend.stops import StopScanner
-from serve.frontend.validation import ContextLengthExceeded, InvalidField, blaming, brief
+from quant.sources.generation import GenerationDefaults
+from serve.engines.cards import Generate, TextInput
+from serve.engines.messages import FinishReason, Logprob, TextRequest, TextUpdate
+from serve.errors import FailedPrecondition
+from serve.tasks.context import Context
+from serve.tasks.sampling import SamplingParameters
+from serve.tasks.stops import StopScanner
 
-MAX_MESSAGES = 10_000
 _LOGPROB_BYTES = 128
-_TOKEN_BYTES = 40
-# Ordinary text has fewer characters in a token than this.
-_CHARACTERS_PER_TOKEN = 8
-_PIECE_CHARACTERS = 1 << 16
 
 
-@dataclass(frozen=True)
-class Chat:
-    messages: Sequence[dict[str, str]]
-    template_arguments: dict[str, Any]
-
-
-Prompt = str | Chat | Sequence[int]
-
-
-async def tokenize(call: Call, field: str, prompt: Prompt) -> list[int]:
-    """Token ids that the model can take. Errors call the prompt `field`."""
-    card, tokenizer = text_card(call), await call.tokenizer()
-    if isinstance(prompt, str | Chat):
-        tokens: Sequence[int] = await call.decode(lambda: _encode(field, prompt, tokenizer, card))
-    else:
-        tokens = prompt
-    if not tokens:
-        raise InvalidField(field, "is empty")
-    if len(tokens) >= card.max_context:
-        raise ContextLengthExceeded(
-            field,
-            f"has {len(tokens)} tokens, and the context of {card.max_context} must hold them "
-            "and at least one more",
+def model_defaults(call: Context) -> GenerationDefaults:
+    """Those of the model's generation_config.json, for a protocol that follows them."""
+    defaults = call.card[Generate].defaults
+    if defaults.unsupported:
+        raise FailedPrecondition(
+            f"The generation config of {call.model_name} asks for "
+            f"{', '.join(defaults.unsupported)}, which is not supported. Serve the model with "
+            "--no-generation-config to ignore its defaults"
         )
-    for extreme in min(tokens), max(tokens):
-        if not 0 <= extreme < card.vocab_size:
-            raise InvalidField(
-                field, f"has the token id {brief(extreme)}, outside 0 to {card.vocab_size - 1}"
-            )
-    call.reserve(size=len(tokens) * _TOKEN_BYTES, what="its tokens")
-    return list(tokens)
-
-
-def text_card(call: Call) -> TextCard:
-    assert isinstance(call.model.card, TextCard)
-    return call.model.card
-
-
-def _encode(field: str, prompt: str | Chat, tokenizer: Tokenizer, card: TextCard) -> list[int]:
-    with blaming(field):
-        if isinstance(prompt, Chat):
-            text = tokenizer.render_chat(prompt.messages, **prompt.template_arguments)
-        else:
-            text = prompt
-        if (at_least := _fewest_tokens(text, tokenizer, card.max_context)) >= card.max_context:
-            raise ContextLengthExceeded(
-                field,
-                f"has {len(text)} characters, which are at least {at_least} tokens, and the "
-                f"context is {card.max_context}",
-            )
-        # A chat template writes BOS itself.
-        return tokenizer.encode(text, isinstance(prompt, str)) if text else []
-
-
-def _fewest_tokens(text: str, tokenizer: Tokenizer, context: int) -> int:
-    """A cheap lower bound. Tokenizing a whole text takes hundreds of bytes for each token."""
-    fewest = len(text) // tokenizer.longest_token
-    if fewest >= context or len(text) < max(_CHARACTERS_PER_TOKEN * context, _PIECE_CHARACTERS):
-        return fewest
-    counted = 0
-    for start in range(0, len(text), _PIECE_CHARACTERS):
-        counted += len(tokenizer.encode(text[start : start + _PIECE_CHARACTERS], False))
-        if counted >= 2 * context:
-            break
-    return max(fewest, counted // 2)  # Cutting adds a few tokens, and never doubles them.
+    return defaults
 
 
 @dataclass(slots=True)
@@ -157,13 +98,13 @@ class _Reader:
 class Generation:
     """One text. Making it validates the request, and nothing runs until it is read."""
 
-    def __init__(self, call: Call, prompt: list[int], parameters: SamplingParameters) -> None:
+    def __init__(self, call: Context, prompt: list[int], parameters: SamplingParameters) -> None:
         self.prompt = prompt
         self.generated_tokens = 0
         self.cached_tokens = 0
         self._call = call
         self._parameters = parameters
-        sampling = parameters.resolve(len(prompt), text_card(call))
+        sampling = parameters.resolve(len(prompt), call.card[TextInput])
         # Log-probabilities weigh far more than the request did.
         for tokens, alternatives in [
             (len(prompt), sampling.prompt_logprobs),
@@ -176,9 +117,9 @@ class Generation:
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """The text as it grows. Closing this cancels it, and so does a stop string."""
-        call, timing = self._call, self._call.timing
+        call = self._call
         reader = _Reader(await call.tokenizer(), self._parameters)
-        updates = call.model.generate(self._request, timing.decode, on_replica=self._note_replica)
+        updates = call.generate(self._request)
         previous = call.started
         waiting_since: float | None = call.started
         try:
@@ -228,5 +169,9 @@ class Generation:
             timing = self._call.timing
             timing.longest_wait = max(timing.longest_wait or 0.0, now - since)
 
-    def _note_replica(self, replica: str) -> None:
-        self._call.timing.replica = replica
+
+def generations(
+    call: Context, prompt: list[int], parameters: SamplingParameters, n: int
+) -> list[Generation]:
+    """A prompt's n choices."""
+    return [Generation(call, prompt, parameters.of_choice(index)) for index in range(n)]

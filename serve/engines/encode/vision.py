@@ -7,19 +7,23 @@ import torch
 
 from quant.errors import InputError
 from quant.runners.vision import VisionRunner
-from serve.engines.batch import copy_checked
-from serve.engines.messages import Array, Row, TensorSpec, VisionCard
+from serve.engines.cards import Card, Classify, Embed, ImageInput, Task, TensorSpec
+from serve.engines.encode.engine import copy_checked
+from serve.engines.messages import Array, Row
 from serve.errors import InvalidArgument, ServeError
+
+_LOGITS, _EMBEDDING = range(2)  # The runner's outputs.
 
 
 class VisionModel:
     """Takes pictures as resized bytes or as ready pixel values, in any mix."""
 
     def __init__(self, runner: VisionRunner, max_batch: int) -> None:
-        preprocessing = runner.preprocessing
-        self.card = VisionCard(
-            preprocessing, tuple(runner.labels), runner.width, max_batch, runner.class_scores
-        )
+        self._preprocessing = preprocessing = runner.preprocessing
+        tasks: tuple[Task, ...] = (Embed(_EMBEDDING, runner.width),)
+        if runner.labels:
+            tasks = (Classify(_LOGITS, tuple(runner.labels), runner.class_scores), *tasks)
+        self.card = Card((ImageInput(preprocessing),), tasks, max_batch)
         self.inputs = (TensorSpec((3, preprocessing.height, preprocessing.width), "float32"),)
         self.weight_bytes = runner.weight_bytes
         self.needs_padding = runner.needs_padding
@@ -31,7 +35,7 @@ class VisionModel:
         if picture.dtype != np.uint8:
             copy_checked("pixel_values", picture, slot)
         elif picture.shape == self._picture_shape:
-            self.card.preprocessing.normalize(picture, out=slot)
+            self._preprocessing.normalize(picture, out=slot)
         else:
             raise InputError(
                 f"the picture is {list(picture.shape)}, "

@@ -1,0 +1,1 @@
+"""The encode engine: it runs each row of a batch once."""

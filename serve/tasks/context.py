@@ -1,0 +1,68 @@
+"""What a task may ask of the frontend that admitted its request."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from quant.inputs.images import Preprocessing
+from quant.inputs.tokenizer import Tokenizer
+from serve.engines.cards import Card
+from serve.engines.messages import Row, TextRequest, TextUpdate
+from serve.metrics.requests import ModelSeries
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Timing:
+    """Seconds in each stage, and where the request ran."""
+
+    decode: float = 0.0
+    queue: float = 0.0
+    transport: float = 0.0
+    compute: float = 0.0
+    # The longest that a text waited for a token. None for other requests.
+    longest_wait: float | None = None
+    batch_size: int = 0
+    replica: str = ""
+
+
+class Context(Protocol):
+    """One request to one version of a model, which has the task that was asked of it."""
+
+    id: str
+    model_name: str
+    card: Card
+    series: ModelSeries
+    started: float  # By time.monotonic().
+    timing: Timing
+
+    @property
+    def size(self) -> int:
+        """The bytes that it has reserved."""
+
+    def reserve(self, *, size: int, what: str) -> None:
+        """Counts `size` bytes, for `what`, until the request ends. Raises ResourceExhausted."""
+
+    async def offload(self, work: Callable[[], T], size: int, only_copies: bool = False) -> T:
+        """Does work on `size` bytes, in a thread unless they are few."""
+
+    def decoding(self) -> AbstractContextManager[None]:
+        """Times its block as part of the decode stage."""
+
+    async def decode(self, work: Callable[[], T]) -> T:
+        """Does work that is too slow for the event loop, as part of the decode stage."""
+
+    async def decode_images(
+        self, field: str, files: Sequence[bytes], preprocessing: Preprocessing
+    ) -> list[Row]:
+        """A row for each file. Errors call the files `field`."""
+
+    async def tokenizer(self) -> Tokenizer: ...
+
+    async def encode(self, rows: Sequence[Row]) -> list[Row]:
+        """The encode engine's outputs for rows that have been validated."""
+
+    def generate(self, request: TextRequest) -> AsyncGenerator[TextUpdate]:
+        """The generate engine's updates. Errors are raised, and closing cancels."""
