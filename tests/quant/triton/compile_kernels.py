@@ -7,7 +7,6 @@ program of its own because Triton cannot both interpret and compile in one proce
 import json
 import re
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -37,14 +36,12 @@ def pretend(capability, on_kernel):
     launch.Launch.__call__ = lambda self: on_kernel(self.compile())
 
 
-def linear(scheme, rows):
+def linear(scheme, rows, experts=1):
     norm = Norm("layer", torch.ones(1000), torch.ones(1000), 1e-5)
-    layer = quantize_layer(Layer(torch.ones(96, 1000), torch.ones(96), norm, "gelu", True), scheme)
+    layer = Layer(torch.ones(96, 1000), torch.ones(96), norm, "gelu", True, experts=experts)
     x, residual = torch.ones(rows, 1000, dtype=DTYPE), torch.ones(rows, 48, dtype=DTYPE)
-    TritonLinear(layer, torch.device("cpu"), DTYPE)(x, residual)
-    if rows < 600:
-        chosen = torch.zeros(rows, 2, dtype=torch.int32)
-        TritonLinear(replace(layer, experts=3), torch.device("cpu"), DTYPE)(x, chosen=chosen)
+    rest = (residual,) if experts == 1 else (None, torch.zeros(rows, 2, dtype=torch.int32))
+    TritonLinear(quantize_layer(layer, scheme), torch.device("cpu"), DTYPE)(x, *rest)
 
 
 def others():
@@ -62,7 +59,8 @@ def others():
 def compile_for(capability):
     kernels, found = [], []
     pretend(capability, kernels.append)
-    for case in [("w8a8", 1), ("w4a8", 1), ("w8a8", 600), ("w4a8", 600), ("w8", 8), None]:
+    dense = [("w8a8", 1), ("w4a8", 1), ("w8a8", 600), ("w4a8", 600), ("w8", 8)]
+    for case in [*dense, ("w8a8", 1, 3), ("w4a8", 1, 3), None]:
         kernels.clear()
         with launch.recording_compiles() as compiles:
             linear(*case) if case else others()
