@@ -52,7 +52,9 @@ def compare(board: Scoreboard, model: str) -> None:
 
 
 def _code_in(folder: Path) -> set[tuple[Path, int]]:
-    files = (path for path in folder.rglob("*") if path.suffix in (".cpp", ".py", ".so"))
+    files = (
+        path for path in folder.rglob("*") if path.suffix in (".cpp", ".py", ".so", ".program")
+    )
     return {(path, path.stat().st_mtime_ns) for path in files}
 
 

@@ -169,22 +169,3 @@ class Card:
     def max_context(self) -> int:
         """Zero if it takes no text."""
         return text.max_context if (text := self.get(TextInput)) else 0
-
-
-class TextCard(Card):
-    """The card of a decoder that takes only text, as the generate engine makes and reads it."""
-
-    def __init__(
-        self,
-        tokenizer: TokenizerFiles,
-        vocab_size: int,
-        max_context: int,
-        max_batch: int,
-        defaults: GenerationDefaults,
-    ) -> None:
-        text = TextInput(tokenizer, vocab_size, max_context)
-        super().__init__((text,), (Generate(defaults),), max_batch)
-
-    @property
-    def vocab_size(self) -> int:
-        return self[TextInput].vocab_size

@@ -7,17 +7,17 @@ from quant.execute.onednn_log import OnednnLog
 from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.sources.source import Source
-from serve.engines.encode.engine import BatchEngine
-from serve.engines.encode.load import batch_buckets, load_batch_engine
-from serve.engines.generate.engine import TextEngine
-from serve.engines.generate.load import load_text_engine, most_text_buckets
+from serve.engines.encode.engine import EncodeEngine
+from serve.engines.encode.load import batch_buckets, load_encode_engine
+from serve.engines.generate.engine import GenerateEngine
+from serve.engines.generate.load import load_generate_engine, most_text_buckets
 from serve.engines.lifecycle import Lifecycle
 from serve.settings import ModelSettings
 
 
 def load_engine(
     settings: ModelSettings, cache_dir: Path, emit: Emit = discard, *, watch_onednn: bool = True
-) -> BatchEngine | TextEngine:
+) -> EncodeEngine | GenerateEngine:
     """Load and quantize a model. Call the engine's `warm` next. Raises QuantError.
 
     `watch_onednn` takes over the process's C `stdout` for good, to read oneDNN's log. That suits
@@ -43,5 +43,5 @@ def load_engine(
         return Lifecycle(runtime, log)
 
     if source is not None and source.kind == "text":
-        return load_text_engine(source, settings, start(most_text_buckets(settings)))
-    return load_batch_engine(source, settings, start(len(batch_buckets(settings))))
+        return load_generate_engine(source, settings, start(most_text_buckets(settings)))
+    return load_encode_engine(source, settings, start(len(batch_buckets(settings))))

@@ -16,8 +16,8 @@ from quant.progress import Progress, silent
 from quant.sources.source import Source
 from quant.tools.doctor import LayersReport, examine_layers
 from serve.engines.cards import ImageInput
-from serve.engines.encode.engine import BatchEngine
-from serve.engines.generate.engine import TextEngine
+from serve.engines.encode.engine import EncodeEngine
+from serve.engines.generate.engine import GenerateEngine
 from serve.engines.load import load_engine
 from serve.engines.messages import Sampling, TextRequest
 from serve.errors import ServeError
@@ -89,7 +89,7 @@ def verdict(speedup: dict[int, float]) -> str:
     return f"Quantizing makes this model faster here: {at(list(speedup))}."
 
 
-def _run_traffic(engine: BatchEngine | TextEngine, events: list[Event]) -> list[Trap]:
+def _run_traffic(engine: EncodeEngine | GenerateEngine, events: list[Event]) -> list[Trap]:
     try:
         engine.warm()
     except ModelError as error:
@@ -107,12 +107,12 @@ def _run_traffic(engine: BatchEngine | TextEngine, events: list[Event]) -> list[
     return [whole, judge_guards(guards, seconds), _judge_shapes(events, ready)]
 
 
-def _sender(engine: BatchEngine | TextEngine) -> Callable[[int], None]:
+def _sender(engine: EncodeEngine | GenerateEngine) -> Callable[[int], None]:
     """Runs one forward pass of so many pictures or tokens."""
 
     def send(size: int) -> None:
         results: Sequence[object]
-        if isinstance(engine, TextEngine):
+        if isinstance(engine, GenerateEngine):
             for index in range(size):
                 engine.add(TextRequest(f"{size}-{index}", [index], Sampling(1, seed=0)))
             results = []

@@ -31,7 +31,7 @@ from serve.errors import ServeError
 from serve.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from serve.engines.load import BatchEngine, TextEngine
+    from serve.engines.load import EncodeEngine, GenerateEngine
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Replica:
         for package in ("quant", "serve"):
             logging.getLogger(package).setLevel(logging.INFO)
         self._description: Description | None = None
-        self._engine: BatchEngine | TextEngine | None = None
+        self._engine: EncodeEngine | GenerateEngine | None = None
         self._watchdog: Watchdog | None = None
         self._worker: BatchWorker | TextWorker | None = None
         self._replied_at = 0.0

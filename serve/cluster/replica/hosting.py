@@ -14,7 +14,7 @@ from serve.engines.messages import EngineInfo
 from serve.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from serve.engines.load import BatchEngine, TextEngine
+    from serve.engines.load import EncodeEngine, GenerateEngine
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _ENVIRONMENT = {
 
 def host_engine(
     settings: ModelSettings, cache_dir: Path, neighbours: int, emit: Emit
-) -> "BatchEngine | TextEngine":
+) -> "EncodeEngine | GenerateEngine":
     """Load an engine that shares this machine's cores with `neighbours - 1` other replicas.
 
     Call it before torch is imported: OpenMP reads its settings once.

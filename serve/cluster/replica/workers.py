@@ -20,7 +20,7 @@ from serve.engines.messages import Row, TextLoad, TextRequest, TextUpdate
 from serve.errors import DeadlineExceeded, ServeError
 
 if TYPE_CHECKING:
-    from serve.engines.load import BatchEngine, TextEngine
+    from serve.engines.load import EncodeEngine, GenerateEngine
 
 POLL_SECONDS = 5.0  # The longest that a poll waits for news.
 LEASE_SECONDS = 10.0  # A frontend that has not polled for this long has gone.
@@ -37,7 +37,7 @@ class _Job:
 class BatchWorker:
     """Runs the batches of all frontends, in order of arrival."""
 
-    def __init__(self, engine: "BatchEngine", journal: Journal) -> None:
+    def __init__(self, engine: "EncodeEngine", journal: Journal) -> None:
         self.busy_since: float | None = None
         self._engine = engine
         self._journal = journal
@@ -91,7 +91,7 @@ class _Outbox:
 class TextWorker:
     """Steps the engine while it has work, and gives each frontend at most one message a step."""
 
-    def __init__(self, engine: "TextEngine", journal: Journal, stream_interval: float) -> None:
+    def __init__(self, engine: "GenerateEngine", journal: Journal, stream_interval: float) -> None:
         self.busy_since: float | None = None
         self.load: TextLoad = engine.load
         self._engine = engine

@@ -42,7 +42,7 @@ class BatchModel(Protocol):
         """One row's answer, or why it has none."""
 
 
-class BatchEngine:
+class EncodeEngine:
     """Runs batches of any size on a fixed set of buckets. All calls come from one thread."""
 
     def __init__(

@@ -3,7 +3,7 @@
 from quant.runners.vision import VisionRunner
 from quant.sources.source import Source
 from serve.engines.buckets import powers_of_two
-from serve.engines.encode.engine import BatchEngine, BatchModel
+from serve.engines.encode.engine import BatchModel, EncodeEngine
 from serve.engines.encode.module import ModuleModel
 from serve.engines.encode.vision import VisionModel
 from serve.engines.lifecycle import Lifecycle
@@ -16,9 +16,9 @@ def batch_buckets(settings: ModelSettings) -> list[int]:
     return sorted(set(settings.buckets or powers_of_two(settings.max_batch or DEFAULT_MAX_BATCH)))
 
 
-def load_batch_engine(
+def load_encode_engine(
     source: Source | None, settings: ModelSettings, lifecycle: Lifecycle
-) -> BatchEngine:
+) -> EncodeEngine:
     """With no source, the model is the module that the settings' factory builds."""
     buckets = batch_buckets(settings)
     max_batch = settings.max_batch or buckets[-1]
@@ -28,4 +28,4 @@ def load_batch_engine(
     else:
         runner = VisionRunner(source, lifecycle.runtime, buckets, settings.pooling)
         model = VisionModel(runner, max_batch)
-    return BatchEngine(model, lifecycle, buckets, settings.warm)
+    return EncodeEngine(model, lifecycle, buckets, settings.warm)

@@ -3,7 +3,7 @@
 import time
 
 from serve.engines.buckets import Warm
-from serve.engines.cards import TextCard
+from serve.engines.cards import Card, TextInput
 from serve.engines.generate.executor import Executor
 from serve.engines.generate.scheduler import Scheduler
 from serve.engines.generate.step import ChunkResult
@@ -19,12 +19,12 @@ from serve.engines.messages import (
 from serve.errors import InvalidArgument
 
 
-class TextEngine:
+class GenerateEngine:
     """Generates for many requests at once. All calls come from one thread."""
 
     def __init__(
         self,
-        card: TextCard,
+        card: Card,
         info: EngineInfo,
         end_tokens: frozenset[int],
         scheduler: Scheduler,
@@ -67,7 +67,7 @@ class TextEngine:
         """
         self.cancel(request.id)
         try:
-            validate(request, self.card.vocab_size, self.card.max_context)
+            validate(request, self.card[TextInput].vocab_size, self.card.max_context)
         except InvalidArgument as error:
             self._settled[request.id] = TextUpdate(request.id, error=error)
             return

@@ -11,8 +11,8 @@ from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
 from quant.sources.generation import GenerationDefaults
 from quant.sources.source import Source
 from quant.system import memory_limit
-from serve.engines.cards import TextCard
-from serve.engines.generate.engine import TextEngine
+from serve.engines.cards import Card, Generate, TextInput
+from serve.engines.generate.engine import GenerateEngine
 from serve.engines.generate.executor import Executor
 from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec
 from serve.engines.generate.memory import Footprint, MemoryPlan, plan_memory
@@ -30,7 +30,9 @@ def most_text_buckets(settings: ModelSettings) -> int:
     return 4 * settings.max_step_tokens.bit_length()
 
 
-def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecycle) -> TextEngine:
+def load_generate_engine(
+    source: Source, settings: ModelSettings, lifecycle: Lifecycle
+) -> GenerateEngine:
     """Whatever can be refused is refused before the weights are read."""
     runtime, on_gpu = lifecycle.runtime, lifecycle.on_gpu
     config = DecoderConfig.read(source)
@@ -56,8 +58,9 @@ def load_text_engine(source: Source, settings: ModelSettings, lifecycle: Lifecyc
     )
     kv_cache = KvCacheManager(_kv_spec(layout, settings), plan.num_blocks, settings.prefix_cache)
     named_end = frozenset(() if tokenizer.end_token is None else [tokenizer.end_token])
-    return TextEngine(
-        TextCard(tokenizer, config.vocab_size, plan.max_context, max_sequences, generation),
+    text = TextInput(tokenizer, config.vocab_size, plan.max_context)
+    return GenerateEngine(
+        Card((text,), (Generate(generation),), max_sequences),
         lifecycle.info(runner.weight_bytes, plan.kv_cache_bytes, plan.summary),
         config.end_tokens | named_end,
         Scheduler(kv_cache, limits),

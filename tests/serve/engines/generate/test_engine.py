@@ -6,6 +6,7 @@ import torch
 
 from quant.events import Recompiled, Unwarmed, Warmed
 from quant.runners.decoder import BLOCK_SIZE
+from serve.engines.cards import TextInput
 from serve.engines.generate import executor
 from serve.engines.generate.device_sampler import sample_on_device
 from serve.engines.messages import TextLoad
@@ -131,7 +132,7 @@ def test_only_pickles_need_pass_between_scheduler_and_executor(engine, monkeypat
 
 
 def test_a_bad_request_gets_the_numbers_and_disturbs_nobody(engine):
-    vocab = engine.card.vocab_size
+    vocab = engine.card[TextInput].vocab_size
     bad = {
         "empty": [],
         f"token id {vocab} is outside 0 to {vocab - 1}": [1, vocab],
