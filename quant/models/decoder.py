@@ -1,4 +1,4 @@
-"""The decoder. It sees a flat run of tokens, whichever sequences they belong to."""
+"""The decoder. It sees a flat batch of tokens, whichever sequences they belong to."""
 
 import functools
 from collections.abc import Sequence

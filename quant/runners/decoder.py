@@ -80,7 +80,9 @@ class DecoderRunner:
         num_groups, table_width = len(self.kv_layout.windows), -(-max_context // BLOCK_SIZE)
         self._tables = np.zeros((num_groups, max_sequences, table_width), np.int32)
         with torch.inference_mode():
-            whole = [torch.from_numpy(self._starts), torch.from_numpy(self._tables)]
+            # A long context's tables are megabytes, of which a step uses a corner.
+            self._device_tables = torch.from_numpy(self._tables).to(self._device)
+            whole = [torch.from_numpy(self._starts), self._device_tables]
             self._inputs = {
                 size: [
                     *(torch.from_numpy(a[:size]) for a in (self._tokens, self._positions)),
@@ -116,6 +118,10 @@ class DecoderRunner:
             wanted.extend(range(end - num_logits, end))
             count = end
         self._starts[len(chunks) :] = count
+        if not self._device_tables.is_cpu:
+            longest = max((chunk.start + len(chunk.tokens) for chunk in chunks), default=0)
+            used = np.s_[:, : len(chunks), : -(-longest // BLOCK_SIZE)]
+            self._device_tables[used].copy_(torch.from_numpy(self._tables[used]))
         bucket = self._bucket(self.token_buckets, count)
         hidden = self._step(bucket)
         return hidden if len(wanted) == bucket else hidden[torch.tensor(wanted, dtype=torch.int64)]

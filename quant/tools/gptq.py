@@ -22,6 +22,8 @@ _DAMPING = 0.02  # Of the mean diagonal. It keeps the fit from trusting rare dir
 _CORRECTION = 0.5
 # A token counts as at most this many times the median's size. First tokens can be a thousand.
 _LOUDEST = 3.0
+# Rows are rounded in slices, as each takes seven float copies of itself, and experts have many.
+_SLICE_VALUES = 1 << 25
 
 
 class InputStatistics:
@@ -45,9 +47,9 @@ class InputStatistics:
         self.hessian.addmm_(x.T, x)
         self._drift.addmm_(x.T, miss @ self.weight.T if self._after else miss)
 
-    def output_drift(self) -> Tensor:
+    def output_drift(self, rows: slice) -> Tensor:
         """x.T @ (what the float layer's outputs are off by): [channels, rows]"""
-        return self._drift if self._after else self._drift @ self.weight.T
+        return self._drift[:, rows] if self._after else self._drift @ self.weight[rows].T
 
     def _normalized(self, x: Tensor) -> Tensor:
         norm = self.layer.norm
@@ -61,13 +63,14 @@ class InputStatistics:
 def round_calibrated(statistics: InputStatistics) -> Layer:
     """The layer of `statistics` in w4a8."""
     weight, hessian = statistics.weight, statistics.hessian
-    if not (weight.isfinite().all() and hessian.isfinite().all()):
+    height = max(1, _SLICE_VALUES // weight.shape[1])
+    if not all(each.isfinite().all() for each in (hessian, *weight.split(height))):
         raise ModelError(
             "A layer's weights or inputs hold NaN or infinity. Get an undamaged model."
         )
     # Weights that meet large inputs are scaled up, and so rounded more finely.
     energy = hessian.diagonal() / hessian.diagonal().mean().clamp(min=1e-30)
-    balance = column_balance([weight]) / energy.clamp(min=1e-3) ** 0.25
+    balance = column_balance(weight.split(height)) / energy.clamp(min=1e-3) ** 0.25
     rotation = Rotation.balanced(balance)
     channel_scale = rotation.channel_scale
 
@@ -75,12 +78,14 @@ def round_calibrated(statistics: InputStatistics) -> Layer:
     size = hessian.diagonal().mean().clamp(min=1e-30)
     damped = (hessian / size).double() + _DAMPING * torch.eye(len(hessian))
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
-    drift = rotate(statistics.output_drift().T, channel_scale) / size
-    target = rotation.of_weights(weight) + _CORRECTION * drift @ inverse.float()
+    factor = torch.linalg.cholesky(inverse, upper=True).float()
 
-    values, scale = in_int8_units(target)
-    numbers = _round_in_turn(values, torch.linalg.cholesky(inverse, upper=True).float())
-    rounded = Int4Weight.from_numbers(*numbers, scale)
+    rounded = Int4Weight.empty(len(weight), len(hessian), weight.device)
+    for rows in (slice(at, at + height) for at in range(0, len(weight), height)):
+        drift = rotate(statistics.output_drift(rows).T, channel_scale) / size
+        target = rotation.of_weights(weight[rows]) + _CORRECTION * drift @ inverse.float()
+        values, scale = in_int8_units(target)
+        rounded[rows] = Int4Weight.from_numbers(*_round_in_turn(values, factor), scale)
     return replace(statistics.layer, matrix=rounded, rotation=rotation, int8_inputs=True)
 
 

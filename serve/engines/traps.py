@@ -148,10 +148,10 @@ def _judge_shapes(events: Sequence[Event], ready: int) -> Trap:
 def _judge_layers(layers: LayersReport, backend: str) -> list[Trap]:
     subclassed = f"{len(layers.subclassed)} among {layers.tensors} packed tensors"
     fused = layers.passes_over_output == 1
-    product = "the product, its scales and its bias are one operator"
+    finding = "the matmul, its scales and its bias are one operator"
     if not fused:
-        product = f"{backend} writes the product out and finishes it in a further pass"
+        finding = f"{backend} writes the sums out and scales them in a further pass"
     return [
         Trap("tensor subclasses", not layers.subclassed, subclassed),
-        Trap("unfused product", fused, product),
+        Trap("unfused product", fused, finding),
     ]

@@ -113,7 +113,8 @@ def test_text_as_people_save_it(encoding, line_end, text):
 
 
 def test_a_long_text_may_be_cut_inside_a_character(text):
-    assert read_text(text, 3) == "Cr"
+    text.write_text("Crème brûlée")
+    assert read_text(text, 10) == "Crème br"
 
 
 @pytest.mark.parametrize(

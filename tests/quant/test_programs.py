@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import quant
-from quant import events
+from quant import events, torch_private
 from quant.backends.native import compiler
 from quant.backends.native.backend import NativeBackend
 from quant.backends.native.program import Buffer, Extent, plan_arena
@@ -119,6 +119,31 @@ def test_a_users_module_runs_as_programs_with_inductor_between(monkeypatch):
     runner = ModuleRunner(module, Runtime(LoadOptions(backend="native")), [2])
     assert all(map(torch.equal, runner(x), expected))
     assert sizes == [3, 2]
+
+
+def transposed_afterwards(a, b, x):
+    h = a(x)
+    view = h.transpose(1, 2)
+    y = b(h * view)
+    view.transpose_(1, 2)
+    return y
+
+
+ODD = {
+    "unsqueeze_": lambda a, b, x: b(a(x)).unsqueeze_(1),
+    "transpose_": transposed_afterwards,
+    "as_strided": lambda a, b, x: a(x)[0, :2, :8] + b(x).as_strided((2, 8), (32, 1), 4),
+    "negative ids": lambda a, b, x: (lambda ids: b(a(x) + x[0][ids]))(-torch.arange(32).int()),
+}
+
+
+@pytest.mark.parametrize("case", ODD)
+def test_odd_modules_give_their_eager_answers(case, cache_dir, monkeypatch):
+    monkeypatch.setattr(torch_private, "inductor", lambda module, *_: module.forward)
+    a, b = (quant.quantize(nn.Linear(32, 32)) for _ in range(2))
+    backend, x = NativeBackend(cache_dir).compile_arguments(), torch.randn(2, 32, 32)
+    compiled = torch.compile(ODD[case], fullgraph=True, dynamic=False, **backend)
+    assert torch.equal(compiled(a, b, x), ODD[case](a, b, x))
 
 
 def test_a_program_refuses_inputs_of_another_size(cache_dir):

@@ -12,6 +12,7 @@ from quant.formats.int8 import INT8_LIMIT
 from quant.formats.layer import Layer
 from quant.formats.schemes import FLOAT, W4A8, W8A8, WEIGHTS, quantize_layer
 from quant.sources.source import Source
+from quant.tools import gptq
 from quant.tools.evaluation import evaluate_text
 from quant.tools.gptq import InputStatistics, round_calibrated
 from quant.tools.quantize import write_checkpoint
@@ -98,6 +99,15 @@ def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(rows):
     assert error(calibrated(weight, seen, seen)) < 0.5 * error(plain)
     # Where earlier layers have shrunk its inputs, the layer makes up for part of that.
     assert error(calibrated(weight, 0.7 * seen, seen), 0.7) < 0.6 * error(plain, 0.7)
+
+
+@pytest.mark.parametrize("rows", [40, 300])
+def test_calibration_in_slices_gives_the_same_layer(rows, monkeypatch):
+    weight, x = randn(rows, 150), randn(1000, 150, seed=1)
+    whole = calibrated(weight, 0.9 * x, x)
+    monkeypatch.setattr(gptq, "_SLICE_VALUES", 17 * 150)
+    # A last bit can turn one rounding, and with it the rest of that row.
+    assert ((calibrated(weight, 0.9 * x, x) - whole).abs().amax(1) < 1e-3).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("x", [torch.zeros(5, 70), torch.ones(5, 70), torch.eye(70)[:1]])

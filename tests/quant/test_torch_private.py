@@ -1,11 +1,13 @@
 """Fails when a private API that we rely on moves, or when one is used in a second module."""
 
+import importlib.util
 import re
 from pathlib import Path
 
 import torch
 
 from quant import torch_private
+from serve.cluster.replica import watchdog
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,3 +49,7 @@ def test_records_and_guards_are_where_we_look():
     assert "inputs[0]" in kept
     assert "factor" not in kept
     assert torch_private.guard_seconds(code, {"factor": 2, "inputs": (torch.ones(1),)}) > 0
+
+
+def test_the_modules_by_which_the_watchdog_knows_a_compile_exist():
+    assert all(importlib.util.find_spec(name) for name in watchdog._COMPILERS)

@@ -11,16 +11,29 @@ from torch.fx import Graph, GraphModule, Node
 from quant import torch_private
 from quant.backends.native.lowering import Lowering, Unlowerable, is_native
 
+# These change Dynamo's examples after the fact, or can see past a tensor into its neighbours.
+_ALTER_OR_READ_LAYOUTS = {
+    *("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_"),
+    *("resize_", "resize_as_", "set_", "as_strided_"),
+    *("as_strided", "as_strided_copy", "as_strided_scatter"),
+}
+
 
 def compile_graph(
     ops: Any, module: GraphModule, examples: Sequence[Tensor], options: dict[str, Any]
 ) -> Callable[..., Any]:
     """For a graph of static shapes. `options` are Inductor's."""
     graph = module.graph
-    for run in _runs(graph, ops):
-        _replace_with_program(graph, run, ops)
-    module.recompile()
+    if not any(_name_of(node) in _ALTER_OR_READ_LAYOUTS for node in graph.nodes):
+        for run in _runs(graph, ops):
+            _replace_with_program(graph, run, ops)
+        module.recompile()
     return torch_private.inductor(module, examples, options)
+
+
+def _name_of(node: Node) -> str:
+    """Of a method, a function or an ATen operator."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def _runs(graph: Graph, ops: Any) -> Iterator[Lowering]:

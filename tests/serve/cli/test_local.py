@@ -100,7 +100,7 @@ def open_traps(model, cache_dir, **settings):
 def test_doctor_sees_cold_shapes_and_unfused_products(tiny_vit, cache_dir):
     found = open_traps(tiny_vit, cache_dir, buckets=(1, 4), warm=(1,))
     assert found["new shapes"].startswith("1 recompiles")
-    assert found["unfused product"].startswith("reference writes the product out")
+    assert found["unfused product"].startswith("reference writes the sums out")
     assert "graph break" not in found
 
 

@@ -174,11 +174,11 @@ void combine_experts_op(const Call& call) {
 
 void gather_op(const Call& call) {
   const Operand &table = call.inputs[0], &ids = call.inputs[1];
-  const int32_t* rows = indices_in(ids, table.size(0), "row");
-  const int64_t width = table.size(1);
-  for (int64_t i = 0; i < ids.numel(); ++i) {
-    std::copy_n(table.dense<float>() + rows[i] * width, width,
-                call.output.dense<float>() + i * width);
+  const int64_t rows = table.size(0), width = table.size(1);
+  float* y = call.output.dense<float>();
+  for (const int32_t id : std::span(ids.dense<int32_t>(), ids.numel())) {
+    require<std::out_of_range>(-rows <= id && id < rows, "no row ", id, " in ", rows);
+    y = std::copy_n(table.dense<float>() + (id < 0 ? id + rows : id) * width, width, y);
   }
 }
 
