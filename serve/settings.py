@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -39,8 +40,21 @@ def _size(value: object) -> object:
     return value + "B" if value[-1] in "iI" else value
 
 
+def _web_origin(origin: str) -> str:
+    """As a browser writes it: in lower case, with no path and no default port."""
+    origin = origin.strip().lower().removesuffix("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+        raise ValueError("give * or an origin such as https://chat.example.com, with no path")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.split(":")[0], ""))
+
+
 Seconds = Annotated[float, BeforeValidator(_seconds)]
 Size = Annotated[ByteSize, BeforeValidator(_size)]
+WebOrigin = Annotated[str, AfterValidator(_web_origin)]
+
+# vLLM's names.
+ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral", "phi4_mini_json", "granite"]
+ReasoningParser = Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"]
 
 
 class _Strict(BaseModel):
@@ -92,6 +106,12 @@ class ModelOptions(_Strict):
     skip: tuple[str, ...] = Field((), description="Patterns of layers that stay in float.")
     pooling: Pooling = Field("cls", description="How an image's tokens become its embedding.")
     chat_template: str | None = Field(None, description="A Jinja template, or a file with one.")
+    tool_call_parser: ToolCallParser = Field(
+        "auto", description="How the model writes tool calls. auto reads its chat template."
+    )
+    reasoning_parser: ReasoningParser = Field(
+        "auto", description="How the model marks its thinking. auto reads its chat template."
+    )
     generation_config: bool = Field(
         True, description="Over HTTP, take sampling defaults from generation_config.json."
     )
@@ -166,6 +186,9 @@ class ServerSettings(_Strict):
     cache_dir: Path = Field(default_factory=default_cache_dir, description="The disk cache.")
     api_keys: tuple[SecretStr, ...] = Field((), description="Bearer keys for inference.")
     admin_key: SecretStr | None = Field(None, description="The bearer key for admin calls.")
+    cors_origins: tuple[WebOrigin, ...] = Field(
+        (), description="Origins whose pages may call the HTTP port, or *."
+    )
     tls_cert: Path | None = Field(None, description="A PEM certificate chain. Turns TLS on.")
     tls_key: Path | None = Field(None, description="Its private key.")
     tls_client_ca: Path | None = Field(None, description="Require clients signed by this CA.")
