@@ -51,6 +51,10 @@ class Sampling:
     # None asks for nothing, 0 for the token's own log-probability, n for n alternatives too.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    # A constraint from `serve.grammars`. Once it is complete the text ends, whatever `ignore_eos`
+    # and `min_tokens` say. No token ends the text before it is met.
+    grammar: str | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, what is added to its logit)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,94 @@
+"""Writes each kind of constraint in Lark. Only `check` tells whether the result compiles."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+from serve.errors import InvalidArgument
+from serve.grammars.limits import MAX_GBNF_CHARACTERS, MAX_WHITESPACE, check_size
+from serve.grammars.schemas import reduce_schema
+
+_WHITESPACE = rf"[ \t\r\n]{{1,{MAX_WHITESPACE}}}"
+
+
+def from_json_schema(schema: Mapping[str, Any]) -> str:
+    """One JSON value that fits `schema`, with its properties in the schema's order.
+
+    It has no blanks before or after it, and at most `MAX_WHITESPACE` in a row between its tokens.
+    """
+    whole = reduce_schema(schema) | {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    text = json.dumps(whole, ensure_ascii=False, separators=(",", ":"))
+    check_size("schema", len(text))
+    return f"start: %json {text}"
+
+
+def any_json_object() -> str:
+    return from_json_schema({"type": "object"})
+
+
+def from_regex(pattern: str) -> str:
+    r"""A text that matches as a whole. No look-around or back-references. `\d` is ASCII."""
+    check_size("regular expression", len(pattern))
+    return f"start: /{regex_to_lark(pattern)}/"
+
+
+def from_choices(choices: Sequence[str]) -> str:
+    """Exactly one of these texts."""
+    if not choices:
+        raise InvalidArgument("the list of choices is empty; it needs at least 1")
+    check_size("list of choices", len(choices) + sum(map(len, choices)))
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}"
+
+
+def from_grammar(text: str) -> str:
+    """A user's grammar: Lark if it has a rule `start:`, else GBNF with a rule `root ::=`."""
+    check_size("grammar", len(text))
+    if is_lark_syntax(text):
+        return text
+    check_size("GBNF grammar", len(text), MAX_GBNF_CHARACTERS)
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # It raises plain Exception.
+        raise InvalidArgument(f"the grammar is neither Lark nor GBNF: {error}") from None
+
+
+def literal(marker: str | int) -> str:
+    """Lark for exactly this text, or for the token with this id.
+
+    A text matches however it is split into tokens, but never a special token, one of
+    `Tokenizer.special_ids`. So give a marker as its id if it is special, and else as its text.
+    """
+    if isinstance(marker, int):
+        return f"<[{marker}]>"
+    return json.dumps(marker, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def compose(lark: str, /, **constraints: str) -> str:
+    """The Lark grammar `lark`, which has a rule `start`, with a further rule for each keyword.
+
+    Each keyword is a rule's name in lower case, and its value any constraint, such as one from
+    `from_json_schema`. Each keeps its own rule names and `$ref`s. Put texts into `lark` with
+    `literal`, and bound its blanks: `/[ \\n]{0,4}/`.
+
+    A terminal takes all that it can, so free text before a marker needs a lazy rule, which ends at
+    its first match: `head[lazy]: /(?s:.*)/ "<call>"`. Before a token id, `/(?s:.*)/` will do.
+    """
+    rules = (f"{name}: %lark {{\n{each}\n}}" for name, each in constraints.items())
+    return "\n".join([lark, *rules])
+
+
+def after_thinking(constraint: str, end: str | int, start: str | int | None = None) -> str:
+    """Any text up to the first marker `end`, a few blanks, and then `constraint`.
+
+    Without `start`, the prompt has opened the thinking. With it, the model may open the thinking
+    with that marker, or answer at once. Markers are as for `literal`.
+    """
+    lazy = "[lazy]" if isinstance(end, str) else ""
+    thinking = f"thoughts /{_WHITESPACE}/?"
+    if start is not None:
+        thinking = f"({literal(start)} {thinking})?"
+    lark = f"start: {thinking} answer\nthoughts{lazy}: /(?s:.*)/ {literal(end)}"
+    return compose(lark, answer=constraint)
