@@ -89,6 +89,14 @@ class TextUpdate:
     batch_size: int = 0  # Sequences in the latest step.
 
 
+@dataclass(slots=True)
+class ConstraintStats:
+    grammar_seconds: list[float] = field(default_factory=list)  # Each request's wait for its own.
+    tokens: int = 0  # Those that were chosen under a mask.
+    mask_wait_seconds: float = 0.0
+    failures: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class StepStats:
     seconds: float
@@ -97,6 +105,7 @@ class StepStats:
     generated_tokens: int
     prefix_hit_tokens: int
     preemptions: int
+    constraints: ConstraintStats | None = None  # None if the step had no constrained request.
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,7 @@ def any_json_object() -> str:
 def from_regex(pattern: str) -> str:
     r"""A text that matches as a whole. No look-around or back-references. `\d` is ASCII."""
     check_size("regular expression", len(pattern))
-    return f"start: /{regex_to_lark(pattern)}/"
+    return f"start: /{regex_to_lark(pattern, 'd')}/"
 
 
 def from_choices(choices: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from quant import events
 from quant.options import OnUnwarmed
 from serve import tracing
 from serve.cluster.messages import BatchRan, ReplicaEvent, ReplicaFailed
-from serve.engines.messages import StepStats
+from serve.engines.messages import ConstraintStats, StepStats
 
 STAGES = ("decode", "queue", "transport", "compute")
 MAX_KERNELS = 64  # Pairs of primitive and implementation that get series of their own.
@@ -53,6 +53,10 @@ class ModelFamilies:
         self.prefill = histogram("step_prefill_tokens", "Prompt tokens of one step.", _TOKENS)
         self.prefix_hits = counter("prefix_hit_tokens", "Prompt tokens found in the KV cache.")
         self.preemptions = counter("preemptions", "Streams set back for want of KV blocks.")
+        self.grammar = histogram("grammar_seconds", "A request's wait for its grammar.", _STAGE)
+        self.mask_wait = histogram("mask_wait_seconds", "A step's wait for token masks.", _BRIEF)
+        self.constrained = counter("constrained_tokens", "Tokens chosen under a constraint.")
+        self.constraint_failures = counter("constraint_failures", "Constraints that failed.")
         self.retries = counter("retries", "Requests sent again after a replica was lost.")
         self.failures = counter("replica_failures", "Replicas that died, hung or did not start.")
         self.stage = histogram(
@@ -83,6 +87,10 @@ class ModelMetrics:
         self._prefill = families.prefill.labels(name)
         self._prefix_hits = families.prefix_hits.labels(name)
         self._preemptions = families.preemptions.labels(name)
+        self._grammar = families.grammar.labels(name)
+        self._mask_wait = families.mask_wait.labels(name)
+        self._constrained = families.constrained.labels(name)
+        self._constraint_failures = families.constraint_failures.labels(name)
         self._failures = families.failures.labels(name)
         self._stages: dict[str, dict[str, Histogram]] = {}
         self._kernels: set[tuple[str, str]] = set()
@@ -104,6 +112,8 @@ class ModelMetrics:
                     self._prefill.observe(event.prefill_tokens)
                     self._prefix_hits.inc(event.prefix_hit_tokens)
                     self._preemptions.inc(event.preemptions)
+                    if event.constraints:
+                        self._record_constraints(event.constraints)
                 case BatchRan():
                     self._batch_size.observe(event.size)
                     self._step.observe(event.seconds)
@@ -144,6 +154,14 @@ class ModelMetrics:
         for replica in self._stages.keys() - set(replicas):
             for stage in self._stages.pop(replica):
                 self._families.stage.remove(self._name, replica, stage)
+
+    def _record_constraints(self, stats: ConstraintStats) -> None:
+        for seconds in stats.grammar_seconds:
+            self._grammar.observe(seconds)
+        if stats.tokens:
+            self._mask_wait.observe(stats.mask_wait_seconds)
+        self._constrained.inc(stats.tokens)
+        self._constraint_failures.inc(stats.failures)
 
     def _record_miss(self, miss: events.OnednnMiss) -> None:
         kernel = (miss.primitive, miss.impl)

@@ -104,6 +104,7 @@ class TextWorker:
         self._streams: dict[str, _Outbox] = {}
         self._silent: set[str] = set()  # Streams that have had no update yet.
         self._expired: deque[str] = deque(maxlen=1024)
+        engine.constraints.on_prepared = self._wake
 
     @property
     def backlog(self) -> int:
@@ -151,18 +152,25 @@ class TextWorker:
     def serve(self) -> None:
         engine = self._engine
         while True:
-            if engine.idle:
+            if not self._can_step():
                 self.busy_since = None
                 with self._lock:
-                    self._work.wait_for(lambda: self._inbox)
+                    self._work.wait_for(lambda: self._inbox or self._can_step())
             self.busy_since = clock.now()
             self._admit()
             updates: list[TextUpdate] = []
-            if not engine.idle:
+            if self._can_step():
                 updates, stats = engine.step()
                 self._journal.events.append(stats)
             self.load = engine.load
             self._post(updates)
+
+    def _can_step(self) -> bool:
+        return not (self._engine.idle or self._engine.blocked)
+
+    def _wake(self) -> None:
+        with self._lock:
+            self._work.notify()
 
     def _admit(self) -> None:
         for item in drain(self._inbox):

@@ -13,20 +13,23 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from serve.engines.generate.sampler import HUGE, LogitsRow, Sample, uniforms
-from serve.engines.messages import Logprob, Sampling
+from serve.engines.generate.sampler import HUGE, NOT_FINITE, LogitsRow, Sample, uniforms
+from serve.engines.messages import Array, Logprob, Sampling
+from serve.errors import ServeError
 
 # The likeliest token's weight. The sum over a vocabulary of up to 2**22 tokens fits in int64.
 _FULL_WEIGHT = 2.0**40
 
 
 @torch.inference_mode()
-def sample_on_device(logits: Tensor, rows: Sequence[LogitsRow]) -> list[Sample | None]:
+def sample_on_device(logits: Tensor, rows: Sequence[LogitsRow]) -> list[Sample | ServeError]:
     """`logits` is float32 [rows, vocab], and is left as it is. See `sample_on_host`."""
     largest, tokens = logits.max(1)  # NaN ranks above everything.
-    scores = _suppress_end_tokens(_penalize(logits, rows), rows)
+    masks, errors = _masks(rows)
+    scores = _mask(_suppress_end_tokens(_penalize(_bias(logits, rows), rows), rows), masks)
     if scores is not logits:
-        tokens = scores.argmax(1)
+        best, tokens = scores.max(1)
+        largest = largest.double() + best  # Not finite either, if a mask leaves nothing but -inf.
     if drawn := [i for i, row in enumerate(rows) if row.given is None and not row.sampler.greedy]:
         at = _upload(drawn, np.int64, logits)
         tokens[at] = _draw(scores[at], [rows[index] for index in drawn])
@@ -36,12 +39,22 @@ def sample_on_device(logits: Tensor, rows: Sequence[LogitsRow]) -> list[Sample |
 
     columns = [largest[:, None], tokens[:, None], *_logprobs(logits, tokens, rows)]
     table = torch.cat([each.double() for each in columns], 1).tolist()
-    return [_read(line, row.num_top) for line, row in zip(table, rows, strict=True)]
+    return [errors.get(i) or _read(table[i], row.num_top) for i, row in enumerate(rows)]
 
 
 def _upload(values: ArrayLike, dtype: DTypeLike, beside: Tensor) -> Tensor:
     """A blocking copy would wait for the step's kernels before the next could be launched."""
     return torch.from_numpy(np.asarray(values, dtype)).to(beside.device, non_blocking=True)
+
+
+def _bias(logits: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
+    biases = {index: row.sampler.bias for index, row in enumerate(rows) if row.sampler.bias}
+    if not biases:
+        return logits
+    sizes = [len(each.tokens) for each in biases.values()]
+    tokens, values = (np.concatenate(each) for each in zip(*biases.values(), strict=True))
+    at = _upload([np.repeat(list(biases), sizes), tokens], np.int64, logits).unbind()
+    return logits.index_put(at, logits[at] + _upload(values, np.float32, logits))
 
 
 def _penalize(logits: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
@@ -74,6 +87,28 @@ def _suppress_end_tokens(scores: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
         return scores
     at = _upload(places, np.int64, scores).unbind(1)
     return scores.index_put(at, scores.new_full([len(places)], -HUGE))
+
+
+def _masks(rows: Sequence[LogitsRow]) -> tuple[dict[int, Array], dict[int, ServeError]]:
+    """For each constrained row, a bit for each token that is allowed, or else its error."""
+    masks, errors = {}, {}
+    for index, row in enumerate(rows):
+        try:
+            if row.given is None and (allowed := row.sampler.allowed(row.position)) is not None:
+                masks[index] = np.packbits(allowed, bitorder="little")
+        except ServeError as error:
+            errors[index] = error
+    return masks, errors
+
+
+def _mask(scores: Tensor, masks: dict[int, Array]) -> Tensor:
+    if not masks:
+        return scores
+    at = _upload(list(masks), np.int64, scores)
+    packed = _upload(list(masks.values()), np.uint8, scores)  # [masked rows, vocab / 8]
+    bits = packed[:, :, None] & _upload(1 << np.arange(8), np.uint8, scores)
+    forbidden = bits.flatten(1)[:, : scores.shape[1]] == 0
+    return scores.index_copy(0, at, scores[at].masked_fill_(forbidden, -math.inf))
 
 
 def _draw(scores: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
@@ -129,10 +164,10 @@ def _logprobs(logits: Tensor, tokens: Tensor, rows: Sequence[LogitsRow]) -> list
     return [ids, logits.log_softmax(1).gather(1, ids)]
 
 
-def _read(line: list[float], num_top: int | None) -> Sample | None:
+def _read(line: list[float], num_top: int | None) -> Sample | ServeError:
     largest, token, *rest = line
     if not math.isfinite(largest):
-        return None
+        return ServeError(NOT_FINITE)
     if num_top is None:
         return Sample(int(token), None)
     ids, values = rest[: len(rest) // 2], rest[len(rest) // 2 :]

@@ -34,6 +34,7 @@ class GenerateEngine:
     ) -> None:
         self.card = card
         self.info = info
+        self.constraints = executor.constraints
         self._executor = executor
         self._scheduler = scheduler
         self._lifecycle = lifecycle
@@ -48,9 +49,15 @@ class GenerateEngine:
         return not self._streams and not self._settled
 
     @property
+    def blocked(self) -> bool:
+        """Every request waits for its grammar, and so would `step`."""
+        all_wait = 0 < self.constraints.num_preparing == len(self._streams)
+        return all_wait and not self._settled and not self.constraints.wait(0)
+
+    @property
     def load(self) -> TextLoad:
-        scheduler = self._scheduler
-        return TextLoad(len(scheduler.running), len(scheduler.waiting), scheduler.kv_cache.usage)
+        running = len(self._scheduler.running)
+        return TextLoad(running, len(self._streams) - running, self._scheduler.kv_cache.usage)
 
     def warm(self) -> None:
         """Compile and run the buckets that the settings name. Raises QuantError."""
@@ -76,12 +83,16 @@ class GenerateEngine:
             self._settled[request.id] = TextUpdate(request.id, finish_reason=reason)
         else:
             self._streams[request.id] = stream
-            self._scheduler.add(stream)
+            if request.sampling.grammar is None:
+                self._scheduler.add(stream)
+            else:
+                self.constraints.prepare(stream.request)
 
     def cancel(self, request_id: str) -> None:
         """Drop a request and free its blocks. It gets no more updates. Unknown ids are fine."""
         self._settled.pop(request_id, None)
-        if stream := self._streams.pop(request_id, None):
+        stream = self._streams.pop(request_id, None)
+        if stream and not self.constraints.cancel(request_id):
             self._scheduler.remove(stream)
 
     def step(self) -> tuple[list[TextUpdate], StepStats]:
@@ -89,6 +100,7 @@ class GenerateEngine:
 
         Raises RuntimeLostError rather than answer from a lost device or damaged weights.
         """
+        self._admit_constrained()
         started = time.perf_counter()
         updates = list(self._settled.values())
         self._settled.clear()
@@ -119,7 +131,18 @@ class GenerateEngine:
             generated_tokens=generated_tokens,
             prefix_hit_tokens=step.prefix_hit_tokens,
             preemptions=step.preemptions,
+            constraints=self.constraints.take_stats(),
         )
+
+    def _admit_constrained(self) -> None:
+        if self.blocked:
+            self.constraints.wait()
+        for request_id, error in self.constraints.collect().items():
+            if error:
+                del self._streams[request_id]
+                self._settled[request_id] = TextUpdate(request_id, error=error)
+            else:
+                self._scheduler.add(self._streams[request_id])
 
     def _apply(
         self, stream: Stream, count: int, result: ChunkResult, batch_size: int

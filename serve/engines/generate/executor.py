@@ -7,20 +7,20 @@ from torch import Tensor
 
 from quant.runners.decoder import Chunk, DecoderRunner
 from serve.engines.buckets import Warm, to_warm
+from serve.engines.generate.constraints import Constraints
 from serve.engines.generate.device_sampler import sample_on_device
 from serve.engines.generate.sampler import LogitsRow, Sample, Sampler, sample_on_host
 from serve.engines.generate.step import ChunkResult, ScheduledChunk, SchedulerOutput, StepResult
 from serve.engines.lifecycle import client_error
 from serve.errors import ServeError
 
-_NOT_FINITE = "the model's logits for this request are not finite"
-
 
 class Executor:
     """Holds the model, the KV cache's contents and each request's sampling state."""
 
-    def __init__(self, runner: DecoderRunner) -> None:
+    def __init__(self, runner: DecoderRunner, constraints: Constraints) -> None:
         self.runner = runner
+        self.constraints = constraints
         self._samplers: dict[str, Sampler] = {}
 
     def warm_ups(self, warm: Warm) -> dict[str, Callable[[], object]]:
@@ -38,8 +38,13 @@ class Executor:
             del self._samplers[request_id]
         for new in step.new_requests:
             self._samplers[new.id] = Sampler(
-                new.sampling, new.prompt, new.generated, new.end_tokens
+                new.sampling,
+                new.prompt,
+                new.generated,
+                new.end_tokens,
+                self.constraints.take(new.id),
             )
+        self.constraints.begin_masks(self._samplers[chunk.id].constraint for chunk in step.chunks)
         results = self._run_or_halve(step.chunks) if step.chunks else []
         for chunk, result in zip(step.chunks, results, strict=True):
             if result.token is not None:
@@ -70,23 +75,25 @@ class Executor:
         samples = self._sample_hidden(self.runner.forward(inputs), rows)
 
         for row, result, sample in zip(rows, owners, samples, strict=True):
-            if sample is None:
-                result.error = ServeError(_NOT_FINITE)
+            if isinstance(sample, ServeError):
+                result.error = sample
             elif row.given is None:
                 result.token, result.logprob = sample
             elif sample.logprob is not None:
                 result.prompt_logprobs.append(sample.logprob)
         return results
 
-    def _sample_hidden(self, hidden: Tensor, rows: Sequence[LogitsRow]) -> list[Sample | None]:
+    def _sample_hidden(
+        self, hidden: Tensor, rows: Sequence[LogitsRow]
+    ) -> list[Sample | ServeError]:
         """A scored prompt needs a row for every token. The head takes a bounded number at once."""
-        most, samples = self.runner.head_buckets[-1], list[Sample | None]()
+        most, samples = self.runner.head_buckets[-1], list[Sample | ServeError]()
         for first in range(0, len(rows), most):
             part = hidden if len(rows) <= most else hidden[first : first + most]
             samples += _sample(self.runner.logits(part), rows[first : first + most])
         return samples
 
 
-def _sample(logits: Tensor, rows: Sequence[LogitsRow]) -> list[Sample | None]:
+def _sample(logits: Tensor, rows: Sequence[LogitsRow]) -> list[Sample | ServeError]:
     # On a CPU, numpy one row at a time is far faster than torch.
     return sample_on_host(logits.numpy(), rows) if logits.is_cpu else sample_on_device(logits, rows)

@@ -12,6 +12,7 @@ from quant.sources.generation import GenerationDefaults
 from quant.sources.source import Source
 from quant.system import memory_limit
 from serve.engines.cards import Card, Generate, TextInput
+from serve.engines.generate.constraints import Constraints
 from serve.engines.generate.engine import GenerateEngine
 from serve.engines.generate.executor import Executor
 from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec
@@ -42,6 +43,7 @@ def load_generate_engine(
     max_sequences = min(settings.max_batch or DEFAULT_MAX_SEQUENCES, settings.max_step_tokens)
     layout, plan = _plan(source, config, settings, lifecycle, max_sequences)
     _explain_longrope(source, config, plan.max_context)
+    constraints = Constraints(tokenizer, config.vocab_size)
     runner = DecoderRunner(
         source,
         runtime,
@@ -64,7 +66,7 @@ def load_generate_engine(
         lifecycle.info(runner.weight_bytes, plan.kv_cache_bytes, plan.summary),
         config.end_tokens | named_end,
         Scheduler(kv_cache, limits),
-        Executor(runner),
+        Executor(runner, constraints),
         lifecycle,
         settings.warm,
     )

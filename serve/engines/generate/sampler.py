@@ -8,12 +8,14 @@ import hashlib
 import itertools
 import math
 import struct
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from serve.engines.generate.masks import Constraint
 from serve.engines.messages import Array, Logprob, Sampling
+from serve.errors import ServeError
 
 # Below this a temperature means greedy, and dividing by it could overflow.
 MIN_TEMPERATURE = 1e-5
@@ -23,10 +25,8 @@ _MIN_EXPONENT = np.float32(-80)
 HUGE = 1e30
 # Long rows are searched in two levels, in groups of this many tokens.
 _GROUP = 512
-
-
-class NonFiniteLogits(ArithmeticError):
-    """A row has a NaN or +inf, or nothing but -inf."""
+# A row has a NaN or +inf, or nothing but -inf.
+NOT_FINITE = "the model's logits for this request are not finite"
 
 
 class LogitsRow(NamedTuple):
@@ -44,7 +44,7 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    """Chooses the tokens of one request: penalties, temperature, top-k, top-p, then min-p."""
+    """Chooses one request's tokens: bias, penalties, grammar, temperature, top-k, top-p, min-p."""
 
     def __init__(
         self,
@@ -52,9 +52,14 @@ class Sampler:
         prompt: Sequence[int],
         generated: Sequence[int],
         end_tokens: Collection[int] = (),
+        constraint: Constraint | None = None,
     ) -> None:
-        self.sampling, self._prompt = sampling, prompt
+        """`constraint` has already accepted `generated`."""
+        self.sampling, self._prompt, self.constraint = sampling, prompt, constraint
         self._end_tokens = list(end_tokens)
+        # A constrained text needs its end tokens even so, for when its grammar is complete.
+        self._ignored = set(end_tokens) - set(sampling.stop_tokens) if sampling.ignore_eos else ()
+        self.bias = Bias.of(dict(sampling.logit_bias)) if sampling.logit_bias else None
         self._min_length = len(prompt) + sampling.min_tokens if sampling.min_tokens else 0
         self.greedy = (
             sampling.temperature < MIN_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
@@ -65,8 +70,9 @@ class Sampler:
             or sampling.frequency_penalty != 0
         )
         self.penalties = Penalties(sampling, prompt) if penalized else None
-        for token in generated:
-            self.accept(token)
+        if self.penalties:
+            for token in generated:
+                self.penalties.count(token)
 
     def row(self, position: int) -> LogitsRow:
         if position < len(self._prompt):
@@ -74,14 +80,27 @@ class Sampler:
         return LogitsRow(self, position, None, self.sampling.logprobs)
 
     def suppressed(self, position: int, vocab_size: int) -> list[int]:
-        """The tokens that `min_tokens` rules out at `position`."""
-        if position >= self._min_length:
+        """The tokens that `min_tokens` rules out at `position`, unless `allowed` sees to it."""
+        if position >= self._min_length or self.constraint:
             return []
         return [token for token in self._end_tokens if token < vocab_size]
 
+    def allowed(self, position: int) -> Array | None:
+        """bool [vocab]: what may follow the accepted tokens. None is all. Raises ServeError."""
+        if self.constraint is None:
+            return None
+        early = position < self._min_length
+        return self.constraint.allowed(self._end_tokens if early else self._ignored)
+
     def choose(self, logits: Array, position: int) -> int:
-        """The token for `position`. Changes neither `logits` nor the sampler."""
+        """The token for `position`. Changes neither `logits` nor the sampler.
+
+        Raises ServeError, which concerns this request alone.
+        """
         best = _argmax(logits)
+        if self.bias:
+            logits = self.bias.apply(logits)
+            best = _argmax(logits)
         if self.penalties:
             logits = self.penalties.apply(logits)
             best = _argmax(logits)
@@ -89,6 +108,14 @@ class Sampler:
             logits = logits.copy()
             logits[suppressed] = -HUGE
             best = _argmax(logits)
+        allowed = self.allowed(position)
+        if allowed is None or (self.greedy and allowed[best]):
+            return self._pick(logits, best, position)
+        tokens = np.flatnonzero(allowed)
+        logits = logits[tokens]
+        return int(tokens[self._pick(logits, _argmax(logits), position)])
+
+    def _pick(self, logits: Array, best: int, position: int) -> int:
         if self.greedy:
             return best
         sampling, largest = self.sampling, logits[best]
@@ -99,20 +126,22 @@ class Sampler:
         return index if kept is None else int(kept[index])
 
     def accept(self, token: int) -> None:
-        """Count a generated token towards the penalties."""
+        """Count a generated token towards the penalties, and advance the grammar."""
         if self.penalties:
             self.penalties.count(token)
+        if self.constraint:
+            self.constraint.accept(token)
 
 
-def sample_on_host(logits: Array, rows: Sequence[LogitsRow]) -> list[Sample | None]:
-    """None stands for a row whose logits are not finite. No sampler is changed."""
-    samples: list[Sample | None] = []
+def sample_on_host(logits: Array, rows: Sequence[LogitsRow]) -> list[Sample | ServeError]:
+    """Logits that are not finite, or a grammar that fails, give an error. No sampler is changed."""
+    samples: list[Sample | ServeError] = []
     for values, (sampler, position, given, num_top) in zip(logits, rows, strict=True):
         try:
             token = sampler.choose(values, position) if given is None else given
             scored = None if num_top is None else logprob(values, token, num_top)
-        except NonFiniteLogits:
-            samples.append(None)
+        except ServeError as error:
+            samples.append(error)
         else:
             samples.append(Sample(token, scored))
     return samples
@@ -126,6 +155,20 @@ def logprob(logits: Array, token: int, num_top: int) -> Logprob:
     return Logprob(
         float(logits[token]) - offset, tuple((each, float(logits[each]) - offset) for each in top)
     )
+
+
+class Bias(NamedTuple):
+    tokens: Array  # Distinct.
+    values: Array
+
+    @classmethod
+    def of(cls, values: Mapping[int, float]) -> Self:
+        return cls(np.array(list(values), np.intp), np.array(list(values.values()), np.float32))
+
+    def apply(self, logits: Array) -> Array:
+        biased = logits.copy()
+        biased[self.tokens] += self.values
+        return biased
 
 
 class Penalties:
@@ -167,7 +210,7 @@ class Penalties:
 def _argmax(logits: Array) -> int:
     best = int(logits.argmax())  # numpy ranks NaN above everything, so this is the check too.
     if not math.isfinite(logits[best]):
-        raise NonFiniteLogits
+        raise ServeError(NOT_FINITE)
     return best
 
 

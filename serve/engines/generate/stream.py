@@ -14,7 +14,8 @@ class Stream(Sequence):
 
     def __init__(self, request: TextRequest, max_context: int, end_tokens: Collection[int]) -> None:
         prompt, sampling = request.prompt, request.sampling
-        ends = frozenset([*sampling.stop_tokens, *(() if sampling.ignore_eos else end_tokens)])
+        endless = sampling.ignore_eos and sampling.grammar is None  # A grammar has its own end.
+        ends = frozenset([*sampling.stop_tokens, *(() if endless else end_tokens)])
         super().__init__(NewRequest(request.id, prompt, request.generated, sampling, ends))
         self.prompt_length = len(prompt)
         self.prompt_logprobs: list[Logprob] | None = [] if self.scores_prompt else None
@@ -59,7 +60,7 @@ def validate(request: TextRequest, vocab_size: int, max_context: int) -> None:
             f"the prompt has {len(prompt)} tokens and its answer needs {answer} or more, "
             f"but the context holds {max_context}"
         )
-    tokens = [*prompt, *request.generated]
+    tokens = [*prompt, *request.generated, *(token for token, _ in request.sampling.logit_bias)]
     for token in (min(tokens), max(tokens)):
         if not 0 <= token < vocab_size:
             raise InvalidArgument(f"the token id {token} is outside 0 to {vocab_size - 1}")

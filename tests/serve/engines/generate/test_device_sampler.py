@@ -42,6 +42,7 @@ def mixed_rows(count, **fixed):
         "repetition_penalty": [1, 1, 1.7, 1e308, 5e-324],
         "presence_penalty": [0, 0, 2],
         "frequency_penalty": [0, 0, -2],
+        "logit_bias": [(), (), ((3, 100), (1, -100)), ((7, 2.5), (9, 4), (7, 6))],
         "min_tokens": [0, 50],
         "logprobs": [None, 0, 3, 99],
         "prompt_logprobs": [0, 2],
@@ -64,6 +65,7 @@ def mixed_rows(count, **fixed):
         {"top_k": 9, "top_p": 0.8, "min_p": 0.4, "temperature": 0.8},
         {"repetition_penalty": 1.5, "presence_penalty": 0.3, "frequency_penalty": -0.4, "top_k": 8},
         {"min_tokens": 10**6, "top_p": 0.7},
+        {"logit_bias": ((2, -100), (9, 3)), "repetition_penalty": 1.5},
     ],
 )
 def test_draws_have_the_support_and_the_distribution_of_the_hosts(options):
@@ -104,5 +106,6 @@ def test_a_row_that_is_not_finite_fails_alone(bad):
     logits, rows = random_logits(120), mixed_rows(120)
     expected = on_device(logits, rows)
     logits[::2, slice(None) if bad < 0 else 1] = bad
-    expected[::2] = [None] * 60
-    assert on_device(logits, rows) == expected
+    samples = on_device(logits, rows)
+    assert all("not finite" in str(each) for each in samples[::2])
+    assert samples[1::2] == expected[1::2]

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as oracle
 
-from serve.engines.generate.sampler import NonFiniteLogits, Sampler, logprob
+from serve.engines.generate.sampler import Sampler, logprob
 from serve.engines.messages import Sampling
+from serve.errors import ServeError
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -143,5 +144,5 @@ def test_log_probabilities_match_torch(size, num_top):
 @pytest.mark.parametrize("bad", [[1, np.nan, 9], [1, np.inf, 2], [-np.inf] * 3])
 @pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"presence_penalty": 1}])
 def test_logits_that_are_not_finite_are_refused(bad, options):
-    with pytest.raises(NonFiniteLogits):
+    with pytest.raises(ServeError, match="not finite"):
         sampler(generated=[1], **options).choose(np.array(bad, np.float32), 0)
