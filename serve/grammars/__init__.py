@@ -3,7 +3,7 @@
 A constraint is a string: a grammar in llguidance's dialect of Lark. It travels to the engine as
 `Sampling.grammar`. Make one with a `from_*` function or `any_json_object`, embed it in another with
 `compose` or `after_thinking`, and `check` the final one. All of them raise InvalidArgument, and
-take time in step with their input, so call them off the event loop.
+can take a while, so call them off the event loop.
 
     weather = from_json_schema({"type": "object", "properties": {"city": {"type": "string"}}})
     call = compose(f"start: {literal('<call>')} arguments", arguments=weather)
@@ -11,7 +11,6 @@ take time in step with their input, so call them off the event loop.
     check(grammar)
 """
 
-from serve.grammars.compiler import check
 from serve.grammars.lark import (
     after_thinking,
     any_json_object,
@@ -22,6 +21,7 @@ from serve.grammars.lark import (
     from_regex,
     literal,
 )
+from serve.grammars.sandbox import check
 
 __all__ = [
     "after_thinking",

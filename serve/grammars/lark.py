@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from serve.errors import InvalidArgument
-from serve.grammars.limits import MAX_GBNF_CHARACTERS, MAX_WHITESPACE, check_size
+from serve.grammars.limits import MAX_WHITESPACE, check_size
+from serve.grammars.sandbox import to_lark
 from serve.grammars.schemas import reduce_schema
 
 _WHITESPACE = rf"[ \t\r\n]{{1,{MAX_WHITESPACE}}}"
+# With \u, a name could be spelled a second way, and so escape its property's schema.
+_JSON_OPTIONS = {"whitespace_pattern": _WHITESPACE, "json_allowed_escapes": 'nrbtf\\"'}
 
 
 def from_json_schema(schema: Mapping[str, Any]) -> str:
@@ -19,7 +21,7 @@ def from_json_schema(schema: Mapping[str, Any]) -> str:
 
     It has no blanks before or after it, and at most `MAX_WHITESPACE` in a row between its tokens.
     """
-    whole = reduce_schema(schema) | {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    whole = reduce_schema(schema) | {"x-guidance": _JSON_OPTIONS}
     text = json.dumps(whole, ensure_ascii=False, separators=(",", ":"))
     check_size("schema", len(text))
     return f"start: %json {text}"
@@ -32,7 +34,10 @@ def any_json_object() -> str:
 def from_regex(pattern: str) -> str:
     r"""A text that matches as a whole. No look-around or back-references. `\d` is ASCII."""
     check_size("regular expression", len(pattern))
-    return f"start: /{regex_to_lark(pattern, 'd')}/"
+    try:
+        return f"start: /{regex_to_lark(pattern, 'd')}/"
+    except UnicodeEncodeError:
+        raise InvalidArgument("the regular expression has half of a surrogate pair") from None
 
 
 def from_choices(choices: Sequence[str]) -> str:
@@ -40,19 +45,13 @@ def from_choices(choices: Sequence[str]) -> str:
     if not choices:
         raise InvalidArgument("the list of choices is empty; it needs at least 1")
     check_size("list of choices", len(choices) + sum(map(len, choices)))
-    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}"
+    return f"start: CHOICE\nCHOICE: {'|'.join(map(literal, choices))}"
 
 
 def from_grammar(text: str) -> str:
     """A user's grammar: Lark if it has a rule `start:`, else GBNF with a rule `root ::=`."""
     check_size("grammar", len(text))
-    if is_lark_syntax(text):
-        return text
-    check_size("GBNF grammar", len(text), MAX_GBNF_CHARACTERS)
-    try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # It raises plain Exception.
-        raise InvalidArgument(f"the grammar is neither Lark nor GBNF: {error}") from None
+    return to_lark(text)
 
 
 def literal(marker: str | int) -> str:
