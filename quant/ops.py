@@ -117,6 +117,7 @@ class Backend(ABC):
     device = torch.device("cpu")
     dtype = torch.float32  # Of the values between operators.
     captures = False  # Whether its operators can be replayed as a CUDA graph.
+    int8_attention = False  # Whether its attention is faster in int8.
     lowers = False  # Whether a graph of its operators can be lowered to a program.
 
     def __repr__(self) -> str:
@@ -133,8 +134,12 @@ class Backend(ABC):
     def linear(self, layer: Layer) -> Linear: ...
 
     @abstractmethod
-    def kv_cache(self, shape: AttentionShape, num_blocks: int) -> Tensor:
-        """Uninitialized blocks [num_blocks, ...]. Layers that share them use different ones."""
+    def kv_cache(self, shape: AttentionShape, num_blocks: int, int8: bool = False) -> Tensor:
+        """Uninitialized blocks [num_blocks, ...]. Layers that share them use different ones.
+
+        They hold float16, or each head of a key or a value rotated and rounded to int8. Attention
+        over those may round its queries and its weights too.
+        """
 
     @abstractmethod
     def paged_attention(
@@ -142,9 +147,9 @@ class Backend(ABC):
     ) -> PagedAttention: ...
 
     @abstractmethod
-    def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
-        """Unmasked attention of the first `queries` tokens of each image:
-        [images, tokens, 3 * width] -> [images, queries, width]."""
+    def attention(self, qkv: Tensor, heads: int, queries: int, int8: bool = False) -> Tensor:
+        """Unmasked attention of the first `queries` tokens of each image, which with `int8` may
+        round its operands: [images, tokens, 3 * width] -> [images, queries, width]."""
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...

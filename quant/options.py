@@ -10,6 +10,7 @@ from typing import Literal
 Scheme = Literal["w8a8", "w4a8", "w8", "none"]
 BackendName = Literal["auto", "native", "onednn", "triton", "reference"]
 Device = Literal["auto", "cpu", "cuda"]
+KvCacheDtype = Literal["auto", "int8", "float16"]
 Pooling = Literal["cls", "mean"]
 # What turns a classifier's logits into its scores.
 ClassScores = Literal["softmax", "sigmoid", "none"]
@@ -51,3 +52,4 @@ class LoadOptions:
     skip: tuple[str, ...] = ()
     on_unwarmed: OnUnwarmed = "compile"
     cache_dir: Path = field(default_factory=default_cache_dir)
+    kv_cache_dtype: KvCacheDtype = "auto"

@@ -18,6 +18,7 @@ from quant.ops import BLOCK_SIZE, AttentionMetadata, AttentionShape, Backend
 from quant.options import Scheme
 
 _ROWS, _DEPTH = 70, 256  # Rows fill no whole number of any back end's tiles.
+_INT8_ATTENTION_TOLERANCE = 0.02  # It rounds its weights, and `reference` does not.
 
 
 @torch.inference_mode()
@@ -26,17 +27,20 @@ def check(backend: Backend, scheme: Scheme) -> None:
     reference = ReferenceBackend.rounding_as(backend)
     tolerance = max(1e-3, 2 * torch.finfo(backend.dtype).eps)
     for (what, expected), (_, actual) in zip(
-        _answers(reference, scheme), _answers(backend, scheme), strict=True
+        *(_answers(each, scheme, backend.int8_attention) for each in (reference, backend)),
+        strict=True,
     ):
         error = float((actual.float().cpu() - expected).abs().max() / expected.abs().max())
-        if not error <= tolerance:
+        if not error <= (_INT8_ATTENTION_TOLERANCE if what.startswith("int8") else tolerance):
             raise BackendError(
                 f"The {backend.name} back end is wrong here: its {what} is off by {error:.1%} on "
                 "worst-case values. Choose another with --backend."
             )
 
 
-def _answers(backend: Backend, scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
+def _answers(
+    backend: Backend, scheme: Scheme, int8_attention: bool
+) -> Iterator[tuple[str, Tensor]]:
     random = torch.Generator().manual_seed(0)
 
     def placed(tensor: Tensor) -> Tensor:
@@ -69,11 +73,17 @@ def _answers(backend: Backend, scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
     yield "attention", backend.attention(placed(_coarse(random, 2, 19, 3 * 64)), 2, 19)
 
     tokens = BLOCK_SIZE + 3
-    shape = AttentionShape(2, 1, 32, 0, 0.2, 0.0)
-    attention = backend.paged_attention(shape, backend.kv_cache(shape, 2), None)
     places = (torch.arange(tokens), torch.tensor([0, tokens]), torch.tensor([[1, 0]]))
     metadata = AttentionMetadata(*(place.to(backend.device, torch.int32) for place in places))
-    yield "paged attention", attention(placed(_coarse(random, tokens, 4 * 32)), metadata, None)
+
+    def paged(qkv: Tensor, int8: bool) -> Tensor:
+        shape = AttentionShape(2, 1, qkv.shape[1] // 4, 0, 0.05, 0.0)
+        attention = backend.paged_attention(shape, backend.kv_cache(shape, 2, int8), None)
+        return attention(placed(qkv), metadata, None)
+
+    yield "paged attention", paged(_coarse(random, tokens, 4 * 32), int8=False)
+    if int8_attention:
+        yield "int8 attention", paged(mix(extremes(tokens)), int8=True)
 
 
 def _coarse(random: torch.Generator, *shape: int) -> Tensor:

@@ -1,10 +1,7 @@
-"""Opens the back end that the settings name, or the fastest correct one."""
+"""Opens the back end that the settings name, or the best one that is correct."""
 
 import logging
-import math
 import os
-import statistics
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,12 +10,11 @@ import torch
 from quant import system
 from quant.backends.check import check
 from quant.backends.native.backend import NativeBackend
-from quant.backends.native.build import find_compiler
+from quant.backends.native.build import best_instruction_set, find_compiler
 from quant.backends.onednn import OnednnBackend
 from quant.backends.reference import ReferenceBackend
 from quant.errors import BackendError
-from quant.formats.layer import Layer
-from quant.formats.schemes import SCHEMES, quantize_layer
+from quant.formats.schemes import SCHEMES
 from quant.ops import Backend
 from quant.options import BackendName, LoadOptions, Scheme
 
@@ -26,9 +22,6 @@ log = logging.getLogger(__name__)
 
 CPU_BACKENDS: dict[BackendName, type[Backend]] = {"native": NativeBackend, "onednn": OnednnBackend}
 LEAST_CAPABILITY = (8, 0)  # Ampere brought bfloat16 and the int8 instructions that Triton uses.
-# Timings this close are noise, and replicas of one model should choose alike.
-_TIE = 1.15
-_WIDTH, _ROW_COUNTS, _ROUNDS = 1024, (1, 128), 7
 
 
 def open_backend(name: BackendName, cache_dir: Path) -> Backend:
@@ -73,7 +66,7 @@ def choose(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
     if options.backend != "auto":
         return _named(options, scheme), "named in the settings"
     if options.device == "cpu" or not (torch.cuda.is_available() or system.has_nvidia_gpu()):
-        return _fastest_on_cpu(options, scheme)
+        return _best_on_cpu(options, scheme)
     if not (obstacle := gpu_obstacle()):
         try:
             backend = open_backend("triton", options.cache_dir)
@@ -83,7 +76,7 @@ def choose(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
             cause = str(error).strip().partition("\n")[0]
             obstacle = f"the triton back end failed its check ({type(error).__name__}: {cause})"
     log.warning("The model runs on the CPU and not on the GPU, as %s", obstacle)
-    backend, reason = _fastest_on_cpu(options, scheme)
+    backend, reason = _best_on_cpu(options, scheme)
     return backend, f"{reason}; not on the GPU, as {obstacle}"
 
 
@@ -101,41 +94,21 @@ def _named(options: LoadOptions, scheme: Scheme) -> Backend:
     return backend
 
 
-def _fastest_on_cpu(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
+def _best_on_cpu(options: LoadOptions, scheme: Scheme) -> tuple[Backend, str]:
+    """By rule and not by a race. Replicas must choose alike, or a stream would change as it fails
+    over, and no timing short of whole compiled models is fair to both."""
     find_compiler()  # Every fast back end needs it, and `reference` is no silent substitute.
-    correct, notes = [], []
-    for name in (name for name, kind in CPU_BACKENDS.items() if SCHEMES[scheme] in kind.formats):
+    names = [name for name, kind in CPU_BACKENDS.items() if SCHEMES[scheme] in kind.formats]
+    if best_instruction_set() == "plain":  # Then only oneDNN may have kernels for this CPU.
+        names.reverse()
+    faults = []
+    for name in names:
         try:
             backend = open_backend(name, options.cache_dir)
             check(backend, scheme)
-            correct.append(backend)
         except BackendError as error:
-            notes.append(str(error))
-    if not correct:
-        raise BackendError(" ".join(notes))
-    if len(correct) == 1:
-        return correct[0], " ".join(
-            [f"the only correct one with {scheme} kernels.", *notes]
-        ).rstrip(".")
-    seconds = time_backends(correct, scheme)
-    best = next(b for b in correct if seconds[b.name] <= _TIE * min(seconds.values()))
-    timings = ", ".join(f"{name} {value * 1e6:.0f} µs" for name, value in seconds.items())
-    return best, f"the fastest correct one on a test layer ({timings})"
-
-
-@torch.inference_mode()
-def time_backends(backends: list[Backend], scheme: Scheme) -> dict[str, float]:
-    """Seconds for a layer: the geometric mean of one row and many, each at its best of several
-    interleaved rounds."""
-    random = torch.Generator().manual_seed(0)
-    layer = quantize_layer(Layer(torch.randn(_WIDTH, _WIDTH, generator=random)), scheme)
-    x = torch.randn(max(_ROW_COUNTS), _WIDTH, generator=random)
-    linears = {backend.name: backend.linear(layer) for backend in backends}
-    best = {name: dict.fromkeys(_ROW_COUNTS, math.inf) for name in linears}
-    for _ in range(_ROUNDS):
-        for name, linear in linears.items():
-            for rows in _ROW_COUNTS:
-                start = time.perf_counter()
-                linear(x[:rows])
-                best[name][rows] = min(best[name][rows], time.perf_counter() - start)
-    return {name: statistics.geometric_mean(times.values()) for name, times in best.items()}
+            faults.append(str(error))
+        else:
+            reason = f"the first correct one with {scheme} kernels for {backend.instruction_set}."
+            return backend, " ".join([reason, *faults]).rstrip(".")
+    raise BackendError(" ".join(faults))

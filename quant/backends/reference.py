@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quant.formats.int8 import INT8_LIMIT
 from quant.formats.layer import Activation, Layer, LayerFormat
-from quant.formats.rotation import ROTATION_GROUP, Rotation, rotate
+from quant.formats.rotation import ROTATION_GROUP, Rotation, mix_head, rotate
 from quant.formats.schemes import SCHEMES, WEIGHTS
 from quant.ops import (
     BLOCK_SIZE,
@@ -157,22 +158,43 @@ class ReferenceLinear(Linear):
         return Rotation(self.channel_scale, self.in_features).undo(values).contiguous()
 
 
-@opaque(lambda qkv, cache, *_: qkv.new_empty(len(qkv), qkv.shape[1] - cache[0, 0].numel()))
+def _to_cache(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    """In int8, a head is its rotated codes and then the bytes of their scale."""
+    if dtype != torch.int8:
+        return heads.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+    rotated = mix_head(F.pad(heads, (0, -heads.shape[-1] % BLOCK_SIZE)))
+    codes, scale = quantize_tokens(rotated, INT8_LIMIT)
+    return torch.cat([codes.to(dtype), scale.view(dtype)], -1)
+
+
+def _from_cache(stored: Tensor, head_dim: int) -> Tensor:
+    if stored.dtype != torch.int8:
+        return stored.float()
+    codes, scale = stored.tensor_split([-torch.float32.itemsize], -1)
+    return mix_head(codes * scale.view(torch.float32))[..., :head_dim]
+
+
+def _like_queries(qkv: Tensor, cache: Tensor, heads: int, *_: Any) -> Tensor:
+    return qkv.new_empty(len(qkv), qkv.shape[1] // (heads + 2 * cache.shape[3]) * heads)
+
+
+@opaque(_like_queries)
 def _paged_attention(
     qkv: Tensor,
-    cache: Tensor,  # float16 [blocks, BLOCK_SIZE, 2, kv_heads, head_dim]
+    cache: Tensor,  # [blocks, BLOCK_SIZE, 2, kv_heads, a stored head]
+    heads: int,
     positions: Tensor,
     starts: Tensor,
     block_tables: Tensor,
     rope: Tensor | None,
     qk_norm: Tensor | None,
-    heads: int,
     window: int,
     scale: float,
     eps: float,
     soft_cap: float,
 ) -> Tensor:
-    kv_heads, head_dim = cache.shape[-2:]
+    kv_heads = cache.shape[3]
+    head_dim = qkv.shape[1] // (heads + 2 * kv_heads)
     q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], 1)
     if qk_norm is not None:
         q, k = (
@@ -181,8 +203,7 @@ def _paged_attention(
         )
     if rope is not None:
         q, k = _apply_rope(q, rope[positions]), _apply_rope(k, rope[positions])
-    largest = torch.finfo(cache.dtype).max
-    new = torch.stack([k, v], 1).clamp(-largest, largest).to(cache.dtype)
+    new = _to_cache(torch.stack([k, v], 1), cache.dtype)
     slots = cache.flatten(0, 1)
     out = qkv.new_zeros(len(qkv), heads, head_dim)
     for sequence, (begin, end) in enumerate(pairwise(starts.tolist())):
@@ -193,7 +214,7 @@ def _paged_attention(
         context = torch.arange(oldest, int(own[-1]) + 1, device=qkv.device)
         places = block_tables[sequence, context // BLOCK_SIZE] * BLOCK_SIZE + context % BLOCK_SIZE
         slots[places[own - oldest]] = new[begin:end]
-        keys, values = slots[places].to(qkv.dtype).permute(1, 2, 0, 3)  # [kv_heads, context, dim]
+        keys, values = _from_cache(slots[places], head_dim).permute(1, 2, 0, 3)
         age = own[:, None] - context
         visible = (age >= 0) & (age < window) if window else age >= 0
         queries = q[begin:end].transpose(0, 1)
@@ -223,10 +244,10 @@ class ReferencePagedAttention(PagedAttention):
         return _paged_attention(
             qkv,
             self.cache,
+            shape.heads,
             *metadata,
             rope,
             self.qk_norm,
-            shape.heads,
             shape.window,
             shape.scale,
             shape.eps,
@@ -252,16 +273,17 @@ class ReferenceBackend(Backend):
     def linear(self, layer: Layer) -> Linear:
         return ReferenceLinear(layer, self.activation_limit, self.max_group_scale).to(self.device)
 
-    def kv_cache(self, shape: AttentionShape, num_blocks: int) -> Tensor:
-        size = (num_blocks, BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
-        return torch.empty(size, dtype=torch.float16, device=self.device)
+    def kv_cache(self, shape: AttentionShape, num_blocks: int, int8: bool = False) -> Tensor:
+        head = _to_cache(torch.zeros(shape.head_dim), torch.int8 if int8 else torch.float16)
+        size = (num_blocks, BLOCK_SIZE, 2, shape.kv_heads, len(head))
+        return torch.empty(size, dtype=head.dtype, device=self.device)
 
     def paged_attention(
         self, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None
     ) -> PagedAttention:
         return ReferencePagedAttention(shape, cache, qk_norm).to(self.device)
 
-    def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
+    def attention(self, qkv: Tensor, heads: int, queries: int, int8: bool = False) -> Tensor:
         q, k, v = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         return F.scaled_dot_product_attention(q[:, :, :queries], k, v).transpose(1, 2).flatten(2)
 

@@ -17,7 +17,8 @@ from quant.disk.cache import ModelCache, content_digests
 from quant.errors import ModelError
 from quant.execute.runtime import Runtime
 from quant.formats.layer import Layer
-from quant.formats.schemes import quantize_layer
+from quant.formats.schemes import SCHEMES, quantize_layer
+from quant.models.decoder_config import DecoderConfig
 from quant.models.parts import Recipe, scheme_of
 from quant.ops import Backend, Linear
 from quant.options import Scheme
@@ -74,13 +75,26 @@ def model_recipe(source: Source, runtime: Runtime) -> Recipe:
     )
 
 
+def uses_int8_attention(source: Source, runtime: Runtime) -> bool:
+    """By default, where it is faster and loses little beside what the scheme does."""
+    if (dtype := runtime.options.kv_cache_dtype) != "auto":
+        return dtype == "int8"
+    if source.kind == "text" and DecoderConfig.read(source).has_large_keys:
+        return False
+    return runtime.backend.int8_attention and SCHEMES[runtime.scheme].int8_inputs
+
+
 class LoadedParts:
     """The `Parts` of a recipe. Layers that are `ready` are not made again."""
 
     def __init__(
-        self, recipe: Recipe, backend: Backend, ready: Mapping[str, Linear] | None = None
+        self,
+        recipe: Recipe,
+        backend: Backend,
+        ready: Mapping[str, Linear] | None = None,
+        int8_attention: bool = False,
     ) -> None:
-        self.backend = backend
+        self.backend, self.int8_attention = backend, int8_attention
         self.weight_bytes = 0  # Of the parts that were asked for so far.
         self._recipe, self._ready = recipe, ready or {}
 
@@ -119,7 +133,7 @@ def load(source: Source, runtime: Runtime) -> Iterator[tuple[LoadedParts, ModelC
         if isinstance(backend, NativeBackend):
             packed = cache.packed_layers(partial(_packed, recipe, backend))
             ready = {name: backend.from_packed(layer) for name, layer in packed.items()}
-        yield LoadedParts(recipe, backend, ready), cache
+        yield LoadedParts(recipe, backend, ready, uses_int8_attention(source, runtime)), cache
     release_freed_memory()
 
 

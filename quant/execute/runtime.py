@@ -1,12 +1,15 @@
 """What one model runs on: threads, a checked back end, and its graphs' policy."""
 
 from collections.abc import Sequence
-from typing import Any
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from quant import system
+from quant.backends.check import check
 from quant.backends.choose import choose
 from quant.disk.cache import ModelCache
 from quant.errors import RuntimeLostError
@@ -30,6 +33,15 @@ class Runtime:
         self.device = self.backend.device
         self._compilation = Compilation(self.backend, emit, options.on_unwarmed)
         self._caches: list[ModelCache] = []
+
+    def beside(self, source: Source) -> Self:
+        """For a second model in its own scheme. They share all else, and are ready together."""
+        other = copy(self)
+        other.options = replace(self.options, scheme=None, skip=())
+        other.scheme = source.scheme(other.options)
+        if other.scheme != self.scheme:
+            check(self.backend, other.scheme)
+        return other
 
     def cache_for(self, model: Any) -> ModelCache:
         """The disk cache of the model that `model`, any JSON, identifies."""

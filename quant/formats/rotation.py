@@ -42,6 +42,13 @@ def mix(x: Tensor) -> Tensor:
     return (x.unflatten(-1, (-1, ROTATION_GROUP)) @ HADAMARD.to(x)).flatten(-2)
 
 
+def mix_head(x: Tensor) -> Tensor:
+    """`mix` for a head of attention, whose last channels may go in groups of 16."""
+    whole, rest = x.tensor_split([x.shape[-1] // ROTATION_GROUP * ROTATION_GROUP], -1)
+    groups = [part @ (2 * HADAMARD[:16, :16]).to(x) for part in rest.split(16, -1) if part.numel()]
+    return torch.cat([mix(whole), *groups] if whole.numel() else groups, -1)
+
+
 def rotate(x: Tensor, channel_scale: Tensor) -> Tensor:
     """[..., channels] -> [..., depth], where `channel_scale` is [depth]."""
     return mix(F.pad(x, (0, len(channel_scale) - x.shape[-1])) * channel_scale)

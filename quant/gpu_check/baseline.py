@@ -47,7 +47,7 @@ class Bfloat16Backend(TritonBackend):
     def linear(self, layer: Layer) -> Linear:
         return _FloatLinear(layer, self.activation_limit).to(self.device, self.dtype)
 
-    def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
+    def attention(self, qkv: Tensor, heads: int, queries: int, int8: bool = False) -> Tensor:
         return self._plain.attention(qkv, heads, queries)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

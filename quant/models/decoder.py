@@ -127,7 +127,9 @@ def layer_ranges(
     layers is the best length, unless it is very short."""
     backend, shape = parts.backend, config.blocks[0].attention
     table = functools.cache(lambda rope: rope and rope.table(max_context).to(backend.device))
-    caches = [backend.kv_cache(shape, num_blocks) for _ in range(layout.group_size)]
+    caches = [
+        backend.kv_cache(shape, num_blocks, parts.int8_attention) for _ in range(layout.group_size)
+    ]
     blocks = [
         Block(config, parts, index, caches[place.cache], table(block.rope))
         for index, (block, place) in enumerate(zip(config.blocks, layout.places, strict=True))

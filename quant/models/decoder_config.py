@@ -76,6 +76,13 @@ class DecoderConfig:
         depth = -(-shape.head_dim // BLOCK_SIZE) * BLOCK_SIZE
         return 2 * shape.kv_heads * depth * 2
 
+    @property
+    def has_large_keys(self) -> bool:
+        """A bias or a norm's weight before RoPE can make some channels of the keys hundreds of
+        times the others, as in Qwen. No one scale serves such a key, however it is rotated."""
+        scaled = "qkv" in self.biased or self.qk_norm is not None
+        return scaled and any(block.rope for block in self.blocks)
+
     def kv_layout(self, max_context: int) -> KvLayout:
         return KvLayout.of([block.attention.window for block in self.blocks], max_context)
 

@@ -41,6 +41,7 @@ class Parts(Protocol):
     """A recipe's parts, ready to run on a back end."""
 
     backend: Backend
+    int8_attention: bool  # For a decoder, that is its KV cache too.
 
     def __contains__(self, name: str) -> bool: ...
     def linear(self, name: str) -> Linear: ...

@@ -44,7 +44,7 @@ class WindowBlock(nn.Module):
         blocks, device = -(-longest // BLOCK_SIZE), parts.backend.device
         rope = config.blocks[index].rope
         table = rope.table(longest).to(device) if rope else None
-        cache = parts.backend.kv_cache(config.blocks[index].attention, blocks)
+        cache = parts.backend.kv_cache(config.blocks[index].attention, blocks, parts.int8_attention)
         self.block = decoder.Block(config, parts, index, cache, table)
         self._table = torch.arange(blocks, dtype=torch.int32, device=device)[None]
 

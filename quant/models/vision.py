@@ -108,6 +108,7 @@ class Block(nn.Module):
     def __init__(self, config: VisionConfig, parts: Parts, index: int, kept: int) -> None:
         super().__init__()
         self.backend, self.heads, self.kept = parts.backend, config.heads, kept
+        self.int8 = parts.int8_attention
         self.qkv, self.out, self.up, self.down = (
             parts.linear(f"blocks.{index}.{name}") for name in ("qkv", "out", "up", "down")
         )
@@ -118,7 +119,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(x) if self.rope is None else self.rope(self.qkv(x))
-        attended = self.backend.attention(qkv, self.heads, self.kept)
+        attended = self.backend.attention(qkv, self.heads, self.kept, self.int8)
         x = self.out(attended, x if self.kept == x.shape[1] else x[:, : self.kept])
         return self.down(self.up(x), x)
 

@@ -69,10 +69,17 @@ def examine_backends(cache_dir: Path) -> list[BackendReport]:
         except BackendError as error:
             reports.append(BackendReport(name, backend.instruction_set, False, str(error)))
             continue
-        pairs = [(backend.linear(layer), weight)]
+        pairs = [(_as_served(backend, backend.linear(layer)), weight)]
         speedup = {rows: _speedup(backend, pairs, rows) for rows in ROW_COUNTS}
         reports.append(BackendReport(name, backend.instruction_set, True, speedup=speedup))
     return reports
+
+
+def _as_served(backend: Backend, linear: Linear) -> Linear:
+    """oneDNN's prologue and epilogue are many passes over memory until Inductor fuses them."""
+    if backend.name == "onednn":
+        linear.compile(fullgraph=True, dynamic=False, **backend.compile_arguments())
+    return linear
 
 
 @torch.inference_mode()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from quant.backends.reference import ReferenceBackend
 from quant.checkpoint.parts import dimensions
 from quant.errors import ModelError
-from quant.execute.loading import LoadedParts, float_recipe, model_recipe
+from quant.execute.loading import LoadedParts, float_recipe, model_recipe, uses_int8_attention
 from quant.execute.runtime import Runtime
 from quant.models.decoder_config import DecoderConfig
 from quant.models.stages import Stage, text_stages, vision_stages
@@ -162,7 +162,8 @@ class _SideBySide:
     def __init__(self, source: Source, original: Source, runtime: Runtime) -> None:
         self._runtime = runtime
         self._exact = _NamedParts(float_recipe(original), ReferenceBackend(device=runtime.device))
-        self._ours = _NamedParts(model_recipe(source, runtime), runtime.backend)
+        int8 = uses_int8_attention(source, runtime)
+        self._ours = _NamedParts(model_recipe(source, runtime), runtime.backend, None, int8)
         self._losses: dict[str, float] = {}
 
     def run(

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from quant.options import BackendName, Device, LoadOptions, Scheme, default_cache_dir
+from quant.options import BackendName, Device, KvCacheDtype, LoadOptions, Scheme, default_cache_dir
 from serve.cli import findings
 from serve.cli.output import show_json
 
@@ -96,6 +96,9 @@ def evaluate(
     threads: Threads = None,
     cache_dir: CacheDir = None,
     as_json: Json = False,
+    kv_cache_dtype: Annotated[
+        KvCacheDtype, typer.Option(envvar="WARMSERVE_KV_CACHE_DTYPE")
+    ] = "auto",
 ) -> None:
     """Measure what quantizing loses against float32, on your own text or photos."""
     from quant.errors import InputError
@@ -110,7 +113,9 @@ def evaluate(
         raise InputError(f"Name {wanted} to measure on: warmserve eval MODEL DATA")
     exact = open_original(source, original)
     options = LoadOptions(
-        scheme, backend, device, threads, _patterns(skip), cache_dir=_cache(cache_dir)
+        *(scheme, backend, device, threads, _patterns(skip)),
+        cache_dir=_cache(cache_dir),
+        kv_cache_dtype=kv_cache_dtype,
     )
     with findings.progress_bar("Measuring") as progress:
         if source.kind == "text":

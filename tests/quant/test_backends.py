@@ -1,6 +1,7 @@
 """Each back end and instruction set against `reference`, operator by operator."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import pytest
@@ -181,14 +182,31 @@ def test_attention_matches_the_reference(native, tokens, queries, heads, dim):
     assert torch.equal(native.attention(qkv[1:], heads, queries), actual[1:])
 
 
-def attend_in_chunks(backend, shape, qkv, chunk_sizes):
+def relative_error(actual, expected):
+    """Of the worst row."""
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+@pytest.mark.parametrize(("tokens", "queries", "heads", "dim"), [(197, 197, 2, 64), (17, 2, 3, 10)])
+def test_int8_attention_is_close_beside_outliers(native, tokens, queries, heads, dim):
+    qkv = torch.randn(2, tokens, 3, heads, dim, generator=torch.Generator().manual_seed(0))
+    qkv[:, :, 1, :, 3] += 200  # A bias of the keys.
+    qkv[:, 5, 2] *= 30
+    qkv = qkv.flatten(2)
+    actual = native.attention(qkv, heads, queries, int8=True)
+    assert 1e-3 < relative_error(actual, ReferenceBackend().attention(qkv, heads, queries)) < 0.06
+    torch.set_num_threads(7)
+    assert torch.equal(native.attention(qkv[1:], heads, queries, int8=True), actual[1:])
+
+
+def attend_in_chunks(backend, shape, qkv, chunk_sizes, int8=False):
     """Feeds two sequences side by side, over shuffled blocks that start out as NaN, and turn to
     NaN again once they have left the window."""
     length, blocks = qkv.shape[1], -(-qkv.shape[1] // BLOCK_SIZE)
     random = torch.Generator().manual_seed(1)
     qk_norm = torch.randn(2, shape.head_dim, generator=random) if shape.eps else None
-    attention = backend.paged_attention(shape, backend.kv_cache(shape, 2 * blocks), qk_norm)
-    attention.cache.fill_(torch.nan)
+    attention = backend.paged_attention(shape, backend.kv_cache(shape, 2 * blocks, int8), qk_norm)
+    cache = attention.cache.view(torch.uint8).fill_(0xFF)
     tables = torch.randperm(2 * blocks, generator=random).view(2, blocks).int()
     rope = Rope(tuple(0.5**i for i in range(shape.head_dim // 2))).table(length)
     outputs, start = [], 0
@@ -197,7 +215,7 @@ def attend_in_chunks(backend, shape, qkv, chunk_sizes):
         if not size:
             return torch.cat(outputs, 1)
         if shape.window:
-            attention.cache[tables[:, : max(start - shape.window + 1, 0) // BLOCK_SIZE]] = torch.nan
+            cache[tables[:, : max(start - shape.window + 1, 0) // BLOCK_SIZE]] = 0xFF
         padding = torch.full((3, qkv.shape[2]), torch.nan)
         tokens = torch.cat([*qkv[:, start : start + size], padding])
         positions = torch.cat([torch.arange(start, start + size).repeat(2), torch.zeros(3)]).int()
@@ -206,25 +224,47 @@ def attend_in_chunks(backend, shape, qkv, chunk_sizes):
         start += size
 
 
+@pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(
     "shape",
     [
         AttentionShape(9, 3, 64, window=0, scale=0.125, eps=0.0),
         AttentionShape(7, 1, 24, window=21, scale=0.2, eps=1e-6, soft_cap=1.5),
         AttentionShape(2, 2, 128, window=1, scale=0.1, eps=0.0),
+        AttentionShape(2, 2, 96, window=70, scale=0.1, eps=0.0),
     ],
 )
-def test_paged_attention_matches_the_reference_however_it_is_chunked(native, shape):
+def test_paged_attention_matches_the_reference_however_it_is_chunked(native, shape, int8):
     width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
     qkv = torch.randn(2, 150, width, generator=torch.Generator().manual_seed(0))
-    whole = attend_in_chunks(native, shape, qkv, [150])
-    expected = attend_in_chunks(ReferenceBackend(), shape, qkv, [150])
-    torch.testing.assert_close(whole, expected, atol=2e-3, rtol=0)
-    chunked = attend_in_chunks(ReferenceBackend(), shape, qkv, [37, 2, 1, 16])
-    torch.testing.assert_close(chunked, expected, atol=1e-4, rtol=0)
+    whole = attend_in_chunks(native, shape, qkv, [150], int8)
+    expected = attend_in_chunks(ReferenceBackend(), shape, qkv, [150], int8)
+    assert relative_error(whole, expected) < (0.03 if int8 else 1e-3)
+    chunked = attend_in_chunks(ReferenceBackend(), shape, qkv, [37, 2, 1, 16], int8)
+    assert relative_error(chunked, expected) < (5e-3 if int8 else 1e-4)
     for threads, sizes in [(1, [1]), (3, [37, 2, 1, 16])]:
         torch.set_num_threads(threads)
-        assert torch.equal(attend_in_chunks(native, shape, qkv, sizes), whole)
+        assert torch.equal(attend_in_chunks(native, shape, qkv, sizes, int8), whole)
+
+
+def test_int8_attention_keeps_a_long_tail_beside_a_sink(native):
+    """The first token takes half of the weight, and has a value of zeros."""
+    shape, qkv = AttentionShape(1, 1, 64, 0, 1.0, 0.0), torch.zeros(2, 2000, 3, 64)
+    qkv[:, :, 0, 63] = 1  # A channel that RoPE leaves alone.
+    qkv[:, 0, 1, 63] = math.log(1999)
+    qkv[:, 1:, 2] = 1 + torch.randn(1999, 64, generator=torch.Generator().manual_seed(0))
+    last = attend_in_chunks(native, shape, qkv.flatten(2), [2000], int8=True)[0, -1]
+    assert relative_error(last, qkv[0, 1:, 2].mean(0) / 2) < 0.02
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_int8_attention_passes_on_what_is_not_finite(native, part):
+    shape, qkv = AttentionShape(1, 1, 64, 0, 0.1, 0.0), torch.randn(2, 90, 3, 64)
+    qkv[0, 70, part, 5] = torch.inf
+    finite = attend_in_chunks(native, shape, qkv.flatten(2), [90], int8=True).isfinite().all(-1)
+    assert not finite[0, 70]
+    assert finite[0, :70].all()
+    assert finite[1].all()
 
 
 def assert_experts_match_the_reference(backend, scheme, tokens, atol=0.03):
@@ -290,11 +330,11 @@ def test_a_back_end_that_saturates_is_refused_and_auto_passes_it_over(monkeypatc
     assert "native back end is wrong" in reason
 
 
-def test_auto_takes_the_faster_one_and_says_why(monkeypatch):
-    monkeypatch.setattr(choose, "time_backends", lambda *_: {"native": 3e-4, "onednn": 1e-4})
-    backend, reason = choose.choose(LoadOptions(device="cpu"), "w8a8")
-    assert backend.name == "onednn"
-    assert "native 300 µs, onednn 100 µs" in reason
+def test_auto_takes_native_unless_it_has_no_kernels_for_the_cpu(monkeypatch):
+    assert choose.choose(LoadOptions(device="cpu"), "w8a8")[0].name == "native"
+    monkeypatch.setattr(choose, "best_instruction_set", lambda: "plain")
+    assert choose.choose(LoadOptions(device="cpu"), "w8a8")[0].name == "onednn"
+    assert choose.choose(LoadOptions(device="cpu"), "w4a8")[0].name == "native"
 
 
 def test_a_missing_compiler_gets_one_line(monkeypatch):
@@ -330,5 +370,8 @@ def test_onednn_is_handed_its_operand_type_for_every_shape(monkeypatch):
 def test_the_best_instruction_set_is_chosen_by_the_cpus_features():
     assert build.runnable("aarch64", frozenset({"asimddp"})) == ["neon_dotprod", "neon", "plain"]
     assert build.runnable("aarch64", frozenset())[0] == "neon"
+    assert build.runnable("aarch64", frozenset({"asimddp", "i8mm"}))[0] == "neon_i8mm"
+    amx = frozenset(build.INSTRUCTION_SETS["amx_int8"].features)
+    assert build.runnable("x86_64", amx)[:2] == ["amx_int8", "avx512_vnni"]
     assert build.runnable("x86_64", frozenset({"avx2", "fma", "f16c", "avx512f"}))[0] == "avx2"
     assert build.runnable("riscv64", frozenset()) == ["plain"]

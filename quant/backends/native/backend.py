@@ -16,7 +16,6 @@ from quant.backends.native.pack import FORMATS, Target, pack, sizes_of
 from quant.errors import BackendError
 from quant.formats.layer import Layer
 from quant.ops import (
-    BLOCK_SIZE,
     AttentionMetadata,
     AttentionShape,
     Backend,
@@ -67,12 +66,13 @@ class NativePagedAttention(PagedAttention):
     ) -> None:
         super().__init__(shape, cache, qk_norm)
         self.op = ops.paged_attention.default
+        self.int8 = cache.shape[2] == ops.kv_block_bytes(shape.head_dim, True)
 
     def forward(self, qkv: Tensor, metadata: AttentionMetadata, rope: Tensor | None) -> Tensor:
         shape = self.shape
         return self.op(
             *(qkv, self.cache, *metadata, rope, self.qk_norm),
-            *(shape.heads, shape.window, shape.scale, shape.eps, shape.soft_cap),
+            *(shape.heads, shape.window, shape.scale, shape.eps, shape.soft_cap, self.int8),
             (qkv.shape[0], shape.heads * shape.head_dim),
         )
 
@@ -81,10 +81,10 @@ class NativeBackend(Backend):
     name = "native"
     formats = FORMATS
     lowers = True
+    int8_attention = True
 
     def __init__(self, cache_dir: Path, instruction_set: str | None = None) -> None:
-        best = build.runnable(system.architecture(), system.cpu_features())[0]
-        self.instruction_set = instruction_set or best
+        self.instruction_set = instruction_set or build.best_instruction_set()
         first_use = build.load(self.instruction_set, cache_dir)
         self.ops = getattr(torch.ops, f"warmserve_{self.instruction_set}")
         if first_use:
@@ -104,18 +104,19 @@ class NativeBackend(Backend):
     def linear(self, layer: Layer) -> Linear:
         return self.from_packed(self.pack(layer))
 
-    def kv_cache(self, shape: AttentionShape, num_blocks: int) -> Tensor:
-        depth = -(-shape.head_dim // BLOCK_SIZE) * BLOCK_SIZE
+    def kv_cache(self, shape: AttentionShape, num_blocks: int, int8: bool = False) -> Tensor:
+        size = self.ops.kv_block_bytes(shape.head_dim, int8)
         # Untouched, so blocks take memory only once they are used.
-        return torch.empty(num_blocks, shape.kv_heads, 2, BLOCK_SIZE * depth, dtype=torch.float16)
+        return torch.empty(num_blocks, shape.kv_heads, size, dtype=torch.uint8)
 
     def paged_attention(
         self, shape: AttentionShape, cache: Tensor, qk_norm: Tensor | None
     ) -> PagedAttention:
         return NativePagedAttention(self.ops, shape, cache, qk_norm)
 
-    def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
-        return self.ops.attention.default(qkv, heads, (qkv.shape[0], queries, qkv.shape[2] // 3))
+    def attention(self, qkv: Tensor, heads: int, queries: int, int8: bool = False) -> Tensor:
+        shape = (qkv.shape[0], queries, qkv.shape[2] // 3)
+        return self.ops.attention.default(qkv, heads, int8, shape)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return self.ops.layer_norm.default(x.contiguous(), weight, bias, eps, x.shape)

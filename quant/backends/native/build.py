@@ -42,14 +42,17 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")
 
 
 def _x86(*features: str) -> InstructionSet:
-    return InstructionSet("x86_64", features, tuple(f"-m{f.replace('_', '')}" for f in features))
+    flags = (f"-m{name.replace('amx_', 'amx-').replace('_', '')}" for name in features)
+    return InstructionSet("x86_64", features, tuple(flags))
 
 
 # The fastest first.
 INSTRUCTION_SETS = {
+    "amx_int8": _x86(*_AVX512, "amx_tile", "amx_int8"),
     "avx512_vnni": _x86(*_AVX512),
     "avx_vnni": _x86(*_AVX2, "avx_vnni"),
     "avx2": _x86(*_AVX2),
+    "neon_i8mm": InstructionSet("aarch64", ("asimddp", "i8mm"), ("-march=armv8.2-a+dotprod+i8mm",)),
     "neon_dotprod": InstructionSet("aarch64", ("asimddp",), ("-march=armv8.2-a+dotprod",)),
     "neon": InstructionSet("aarch64", (), ()),
     "plain": InstructionSet(None, (), ("-DWARMSERVE_PLAIN",)),
@@ -63,6 +66,10 @@ def runnable(architecture: str, features: frozenset[str]) -> list[str]:
         for name, needs in INSTRUCTION_SETS.items()
         if needs.architecture in (None, architecture) and features.issuperset(needs.features)
     ]
+
+
+def best_instruction_set() -> str:
+    return runnable(system.architecture(), system.cpu_features())[0]
 
 
 def find_compiler() -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # As in csrc/operand.h and csrc/program.h.
-DTYPES = (torch.float32, torch.float16, torch.int32, torch.uint8)
+DTYPES = (torch.float32, torch.int32, torch.uint8)
 MAX_RANK = 6
 _NO_BUFFER, _ARENA, _RESULT, _FIRST_INPUT = -1, 0, 1, 2
 _CACHE_LINE = 64

@@ -234,8 +234,13 @@ class TritonBackend(Backend):
             torch.cuda.synchronize()  # Kernels read weights without waiting for earlier kernels.
         return linear
 
-    def kv_cache(self, shape: AttentionShape, num_blocks: int) -> Tensor:
+    def kv_cache(self, shape: AttentionShape, num_blocks: int, int8: bool = False) -> Tensor:
         _require_head_dim(shape.head_dim)
+        if int8:
+            raise BackendError(
+                "The triton back end has no kernel for an int8 KV cache. "
+                "Leave --kv-cache-dtype at auto, or use --device cpu."
+            )
         size = (num_blocks, shape.kv_heads, 2, BLOCK_SIZE, shape.head_dim)
         return torch.empty(size, dtype=torch.float16, device=self.device)
 
@@ -244,7 +249,7 @@ class TritonBackend(Backend):
     ) -> PagedAttention:
         return TritonPagedAttention(shape, cache, qk_norm).to(self.device)
 
-    def attention(self, qkv: Tensor, heads: int, queries: int) -> Tensor:
+    def attention(self, qkv: Tensor, heads: int, queries: int, int8: bool = False) -> Tensor:
         return _attention(qkv, heads, queries)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

@@ -25,8 +25,6 @@ Dtype dtype_of(const Tensor& tensor) {
   switch (tensor.scalar_type()) {
     case at::kFloat:
       return Dtype::kFloat32;
-    case at::kHalf:
-      return Dtype::kFloat16;
     case at::kInt:
       return Dtype::kInt32;
     case at::kByte:
@@ -118,6 +116,7 @@ torch::Library register_operators() {
   };
   library.def("target() -> int[]", TORCH_FN(target_numbers));
   library.def("operators() -> str[]", TORCH_FN(operator_names));
+  library.def("kv_block_bytes(int head_dim, bool int8) -> int", TORCH_FN(kv_block_bytes));
   define("run(Tensor code, Tensor[] inputs, int rows, int size) -> Tensor", TORCH_FN(run));
   // For a program that is part of a graph's text, and so of the key under which that is cached.
   define("run_inline(int[] code, Tensor[] inputs, int rows, int size) -> Tensor",

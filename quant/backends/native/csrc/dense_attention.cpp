@@ -1,69 +1,98 @@
 // Attention within each image of a batch.
 #include <cmath>
 
-#include "attention_tile.h"
+#include "float_attention.h"
+#include "int8_attention.h"
 #include "pool.h"
 
 namespace warmserve {
 namespace {
 
-// Copies one head's keys and values into blocks. A token's value lies `width` after its key.
-void lay_out(const float* keys, int64_t width, int tokens, int head_dim,
-             const Blocks<float>& blocks) {
-  for (int first = 0; first < tokens; first += kLanes) {
-    for (int d = 0; d < blocks.depth; d += kLanes) {
-      Floats square[kLanes];
-      float* values = blocks.values(first) + d;
-      UNROLL for (int i = 0; i < kLanes; ++i) {
-        const float* key = keys + std::min(first + i, tokens - 1) * 3 * width + d;
-        prefetch(key + kLanes * 3 * width);
-        prefetch(key + kLanes * 3 * width + width);
-        square[i] = load(key, head_dim - d);
-        store(values + i * blocks.depth, load(key + width, head_dim - d));
+constexpr int kRowsAhead = 8;  // A head's rows lie far apart, where no prefetcher follows.
+
+template <typename Blocks>
+class DenseKernel {
+ public:
+  explicit DenseKernel(const DenseAttention& op)
+      : op_(op), depth_(round_up(op.head_dim, kBlockSize)), width_(op.heads * op.head_dim) {}
+
+  void run(int threads) const {
+    const int heads = op_.images * op_.heads, calls = ceil_div(op_.queries, Blocks::kMostQueries);
+    // Each part of a head lays out its keys again, so heads are split only to occupy every thread.
+    const int parts = std::min<int>(calls, ceil_div(threads, heads));
+    parallel_for(heads * parts, threads, [&](int task) {
+      const int part = task % parts, head = task / parts % op_.heads;
+      const int64_t image = task / parts / op_.heads;
+      const float* qkv = op_.qkv + image * op_.tokens * 3 * width_ + head * op_.head_dim;
+      float* out = op_.out + image * op_.queries * width_ + head * op_.head_dim;
+      const Blocks blocks = lay_out(qkv + width_);
+      for (int call = calls * part / parts; call < calls * (part + 1) / parts; ++call) {
+        const int first = call * Blocks::kMostQueries;
+        attend_rows(blocks, qkv + first * 3 * width_, out + first * width_,
+                    std::min(Blocks::kMostQueries, op_.queries - first));
       }
-      transpose(square);
-      float* columns = blocks.keys(first) + d * kBlockSize;
-      UNROLL for (int i = 0; i < kLanes; ++i) store(columns + i * kBlockSize, square[i]);
-    }
+    });
   }
-}
+
+ private:
+  // Channels from `d` on of one head of a token's queries, keys or values.
+  Floats read(const float* first, int token, int d) const {
+    const float* from = first + token * 3 * width_ + d;
+    prefetch(from + kRowsAhead * 3 * width_);
+    return load(from, op_.head_dim - d);
+  }
+
+  // Puts one head's keys and values into blocks. The softmax does not see a vector that all keys
+  // share, so their mean is taken away before it can coarsen their rounding.
+  Blocks lay_out(const float* keys) const {
+    thread_local Scratch block_scratch, row_scratch;
+    const int64_t bytes = Blocks::bytes(depth_);
+    uint8_t* memory = block_scratch.reserve<uint8_t>(ceil_div(op_.tokens, kBlockSize) * bytes);
+    const Blocks blocks({memory, nullptr, bytes}, depth_);
+    float* mean = row_scratch.reserve<float>(3 * depth_);
+    float *key = mean + depth_, *value = key + depth_;
+    std::fill_n(mean, depth_, 0.0f);
+    for (int token = 0; op_.int8 && token < op_.tokens; ++token) {
+      for (int d = 0; d < depth_; d += kLanes) {
+        store(mean + d, fma(read(keys, token, d), splat(1.0f / op_.tokens), load(mean + d)));
+      }
+    }
+    for (int token = 0; token < op_.tokens; ++token) {
+      for (int d = 0; d < depth_; d += kLanes) {
+        store(key + d, read(keys, token, d) - load(mean + d));
+        store(value + d, read(keys + width_, token, d));
+      }
+      blocks.put(token, key, value);
+    }
+    return blocks;
+  }
+
+  void attend_rows(const Blocks& blocks, const float* queries, float* out, int count) const {
+    thread_local Scratch scratch;
+    float* scaled = scratch.reserve<float>(Blocks::kMostQueries * depth_);
+    const float scale = kLog2E / std::sqrt(float(op_.head_dim));
+    Query rows[Blocks::kMostQueries];
+    for (int r = 0; r < count; ++r) {
+      rows[r] = {0, op_.tokens, out + r * width_};
+      for (int d = 0; d < depth_; d += kLanes) {
+        prefetch(rows[r].out + d);
+        store(scaled + r * depth_ + d, read(queries, r, d) * scale);
+      }
+    }
+    blocks.attend({std::span(rows, count), scaled, op_.head_dim, false});
+  }
+
+  const DenseAttention& op_;
+  const int depth_;
+  const int64_t width_;
+};
 
 }  // namespace
 
 void attend(const DenseAttention& op, int threads) {
   if (op.images == 0) return;
-  const int depth = round_up(op.head_dim, kBlockSize);
-  const int64_t width = op.heads * op.head_dim, block_size = 2 * kBlockSize * depth;
-  const float scale = kLog2E / std::sqrt(float(op.head_dim));
-  const int heads = op.images * op.heads, tiles = ceil_div(op.queries, kTileRows);
-  // Each part of a head lays out its keys again, so heads are split only to occupy every thread.
-  const int parts = std::min<int>(tiles, ceil_div(threads, heads));
-
-  parallel_for(heads * parts, threads, [&](int task) {
-    const int part = task % parts, head = task / parts % op.heads, image = task / parts / op.heads;
-    const float* qkv = op.qkv + int64_t(image) * op.tokens * 3 * width + head * op.head_dim;
-    float* out = op.out + int64_t(image) * op.queries * width + head * op.head_dim;
-
-    thread_local Scratch block_scratch, row_scratch;
-    float* memory = block_scratch.reserve<float>(ceil_div(op.tokens, kBlockSize) * block_size);
-    float* rows = row_scratch.reserve<float>(kTileRows * depth);
-    const Blocks<float> blocks = {memory, nullptr, block_size, depth};
-    lay_out(qkv + width, width, op.tokens, op.head_dim, blocks);
-    for (int index = tiles * part / parts; index < tiles * (part + 1) / parts; ++index) {
-      const int first = index * kTileRows;
-      QueryTile tile = {rows, {}, std::min(kTileRows, op.queries - first), op.head_dim, false};
-      for (int r = 0; r < tile.count; ++r) {
-        const float* query = qkv + (first + r) * 3 * width;
-        for (int d = 0; d < depth; d += kLanes) {
-          prefetch(query + d + kTileRows * 3 * width);
-          prefetch(out + d + (first + r) * width);
-          store(rows + r * depth + d, load(query + d, op.head_dim - d) * scale);
-        }
-        tile.queries[r] = {0, op.tokens, out + (first + r) * width};
-      }
-      attend_tile(tile, blocks);
-    }
-  });
+  if (op.int8) return DenseKernel<Int8Blocks>(op).run(threads);
+  DenseKernel<FloatBlocks<float>>(op).run(threads);
 }
 
 }  // namespace warmserve

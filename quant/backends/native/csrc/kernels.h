@@ -91,6 +91,7 @@ struct DenseAttention {
   const float* qkv;  // [images, tokens, 3, heads, head_dim]
   float* out;        // [images, queries, heads, head_dim]
   int images, tokens, queries, heads, head_dim;
+  bool int8;
 };
 void attend(const DenseAttention& op, int threads);
 
@@ -98,7 +99,7 @@ void attend(const DenseAttention& op, int threads);
 struct PagedAttention {
   const float* qkv;             // [tokens, heads + 2 * kv_heads, head_dim]
   float* out;                   // [tokens, heads, head_dim]
-  uint16_t* cache;              // float16 [blocks, kv_heads, 2, kBlockSize * padded head_dim]
+  uint8_t* cache;               // [blocks, kv_heads, kv_block_bytes]
   const int32_t* positions;     // [tokens]
   const int32_t* starts;        // [sequences + 1]: each one's first token; the rest is padding
   const int32_t* block_tables;  // [sequences, table_width]
@@ -109,7 +110,9 @@ struct PagedAttention {
   int window;      // 0 is the whole context.
   float scale, eps;
   float soft_cap;  // Of the scores; 0 is none.
+  bool int8;       // The cache, and the arithmetic. Otherwise they are float16 and float32.
 };
+int64_t kv_block_bytes(int64_t head_dim, bool int8);  // Of one head.
 void attend(const PagedAttention& op, int threads);
 
 }  // namespace warmserve

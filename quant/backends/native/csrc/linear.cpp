@@ -9,6 +9,7 @@
 #include "group_scaled_sums.h"
 #include "kernels.h"
 #include "layout.h"
+#include "matrix_unit.h"
 #include "pool.h"
 #include "prologue.h"
 #include "scratch.h"
@@ -33,13 +34,15 @@ class Matmul {
         residual_(residual),
         y_(y),
         rows_(rows),
-        tiles_(ceil_div(rows, kTileRows)) {
+        int8_(layer.format == Format::kW8A8 || layer.format == Format::kW4A8),
+        matrix_(int8_ && MatrixUnit::suits(rows)),
+        tiles_(ceil_div(rows, matrix_ ? kMatrixRows : kTileRows)) {
     thread_local Scratch prepared, scales, interleaved;
     const size_t values = size_t(rows) * layout_.depth;
     if (layer.format == Format::kGroupScaled) {
       groups_ = prepared.reserve<ScaledGroup>(tiles_ * layout_.depth / kRotationGroup);
-    } else if (layer.format == Format::kW8A8 || layer.format == Format::kW4A8) {
-      codes_ = prepared.reserve<uint8_t>(values);
+    } else if (int8_) {
+      codes_ = prepared.reserve<uint8_t>(values + kMatrixRows * layout_.depth);
     } else {
       floats_ = prepared.reserve<float>(values);
     }
@@ -114,7 +117,7 @@ class Matmul {
   void multiply(int index, int first, int last) const {
     const Panel& panel = layout_.panel(index);
     const int depth = layout_.depth;
-    const bool int4 = layer_.format == Format::kW4A8 && rows_ <= kInt4TileRows;
+    const bool int4 = layer_.format == Format::kW4A8 && rows_ <= kInt4TileRows && !matrix_;
     const uint8_t* int8 = panel.weights();
     if (layer_.format == Format::kW4A8 && !int4) {
       thread_local Scratch scratch;
@@ -124,13 +127,17 @@ class Matmul {
     }
     std::optional<ShortPanel> shorts;
     if (lanes_) shorts.emplace(panel, int8, depth);
+    std::optional<MatrixUnit> matrix;
+    if (matrix_) matrix.emplace();
     for (int tile = first; tile < last; ++tile) {
       const int row = first_row(tile), count = first_row(tile + 1) - row;
       const int64_t at = int64_t(row) * depth;
       const Lookahead ahead = lookahead(index, tile);
       fetch_outputs(index, row, count);
-      Sums sums[kTileRows];
-      if (int4) {
+      Sums sums[std::max(kTileRows, kMatrixRows)];
+      if (matrix) {
+        matrix->tile(codes_ + at, count, depth, panel, int8, ahead, sums);
+      } else if (int4) {
         with_constant<kInt4TileRows>(
             count, [&](auto n) { int4_tile<n>(codes_ + at, depth, panel, ahead, sums); });
       } else if (shorts && shorts->fits(lanes_ + row, count)) {
@@ -198,7 +205,10 @@ class Matmul {
   const float* const x_;
   const float* const residual_;
   float* const y_;
-  const int rows_, tiles_;
+  const int rows_;
+  const bool int8_;    // The activations, with one scale a row.
+  const bool matrix_;  // The tiles are the MatrixUnit's.
+  const int tiles_;
   // The prepared rows are in one of these three.
   ScaledGroup* groups_ = nullptr;
   uint8_t* codes_ = nullptr;

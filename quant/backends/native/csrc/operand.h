@@ -11,13 +11,12 @@ namespace warmserve {
 constexpr int kMaxRank = 6;
 
 // In the order of DTYPES, in program.py.
-enum class Dtype : int64_t { kFloat32, kFloat16, kInt32, kUint8 };
+enum class Dtype : int64_t { kFloat32, kInt32, kUint8 };
 
 template <typename T>
-constexpr Dtype kDtypeOf = std::is_same_v<T, float>      ? Dtype::kFloat32
-                           : std::is_same_v<T, uint16_t> ? Dtype::kFloat16
-                           : std::is_same_v<T, int32_t>  ? Dtype::kInt32
-                                                         : Dtype::kUint8;
+constexpr Dtype kDtypeOf = std::is_same_v<T, float>     ? Dtype::kFloat32
+                           : std::is_same_v<T, int32_t> ? Dtype::kInt32
+                                                        : Dtype::kUint8;
 
 inline std::string text_of(const char* text) { return text; }
 inline std::string text_of(int64_t number) { return std::to_string(number); }

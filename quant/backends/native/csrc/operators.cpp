@@ -82,7 +82,8 @@ void attention_op(const Call& call) {
                         .tokens = int(qkv.size(1)),
                         .queries = queries,
                         .heads = heads,
-                        .head_dim = int(qkv.size(2) / 3 / heads)},
+                        .head_dim = int(qkv.size(2) / 3 / heads),
+                        .int8 = call.constants[1] != 0},
          call.threads);
 }
 
@@ -91,12 +92,13 @@ void paged_attention_op(const Call& call) {
   const int heads = call.constants[0], kv_heads = cache.size(1);
   const int head_dim = qkv.size(1) / (heads + 2 * kv_heads), sequences = block_tables.size(0);
   const int rotary_dim = rope ? 2 * rope.size(-1) : 0;
-  require(cache.size(3) == kBlockSize * round_up(head_dim, kBlockSize) && rotary_dim <= head_dim &&
+  const bool int8 = call.constants[5] != 0;
+  require(cache.size(2) == kv_block_bytes(head_dim, int8) && rotary_dim <= head_dim &&
               starts.numel() == sequences + 1 && starts.dense<int32_t>()[sequences] <= qkv.size(0),
           "the cache or the metadata does not fit ", qkv.size(0), " tokens of width ", qkv.size(1));
   attend(PagedAttention{.qkv = qkv.dense<float>(),
                         .out = call.output.dense<float>(),
-                        .cache = cache.dense<uint16_t>(),
+                        .cache = cache.dense<uint8_t>(),
                         .positions = positions.dense<int32_t>(),
                         .starts = starts.dense<int32_t>(),
                         .block_tables = block_tables.dense<int32_t>(),
@@ -112,7 +114,8 @@ void paged_attention_op(const Call& call) {
                         .window = int(call.constants[1]),
                         .scale = float(call.constants[2]),
                         .eps = float(call.constants[3]),
-                        .soft_cap = float(call.constants[4])},
+                        .soft_cap = float(call.constants[4]),
+                        .int8 = int8},
          call.threads);
 }
 
@@ -199,10 +202,12 @@ constexpr Operator kOperators[] = {
     {"lookup", "Tensor ids, Tensor packed", lookup_op},
     {"layer_norm", "Tensor x, Tensor weight, Tensor bias, float eps", norm_op<Norm::kLayer>},
     {"rms_norm", "Tensor x, Tensor weight, float eps", norm_op<Norm::kRms>},
-    {"attention", "Tensor qkv, int heads", attention_op},
+    {"attention", "Tensor qkv, int heads, bool int8", attention_op},
     {"paged_attention",
      "Tensor qkv, Tensor cache, Tensor positions, Tensor starts, Tensor block_tables, "
-     "Tensor? rope, Tensor? qk_norm, int heads, int window, float scale, float eps, float soft_cap",
+     "Tensor? rope, Tensor? qk_norm, int heads, int window, float scale, float eps, float "
+     "soft_cap, "
+     "bool int8",
      paged_attention_op},
     {"soft_cap", "Tensor x, float cap", soft_cap_op},
     {"mean", "Tensor x", mean_op},

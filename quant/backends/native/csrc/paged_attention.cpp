@@ -1,20 +1,20 @@
 // Causal attention over the paged KV cache, which is read in place.
 #include <vector>
 
-#include "attention_tile.h"
+#include "float_attention.h"
+#include "int8_attention.h"
 #include "pool.h"
 #include "prologue.h"
 
 namespace warmserve {
 namespace {
 
-constexpr float kLargestHalf = 65504;
-
 // Rows [first, first + count) of one sequence and key head. A row is a (token, query head) pair.
 struct Task {
   int sequence, kv_head, first, count;
 };
 
+template <typename Blocks>
 class PagedKernel {
  public:
   explicit PagedKernel(const PagedAttention& op)
@@ -24,25 +24,28 @@ class PagedKernel {
     const int64_t width = op_.heads * op_.head_dim;
     std::fill(op_.out + op_.starts[op_.sequences] * width, op_.out + op_.tokens * width, 0.0f);
 
-    // A sequence with one tile for each key head stores and attends in one go. Longer ones must
-    // store all their tokens first.
-    std::vector<Task> stores, tiles;
+    // A sequence with one task for each key head stores and attends in one go. Longer ones must
+    // store all their tokens first, a block to a task.
+    std::vector<Task> stores, tasks;
     for (int sequence = 0; sequence < op_.sequences; ++sequence) {
       const int tokens = length(sequence), rows = tokens * group_;
+      const int parts = ceil_div(rows, Blocks::kMostQueries);
       for (int kv_head = 0; kv_head < op_.kv_heads && tokens > 0; ++kv_head) {
-        for (int at = 0; at < tokens && rows > kTileRows; at += kBlockSize) {
-          stores.push_back({sequence, kv_head, at, std::min(kBlockSize, tokens - at)});
+        for (int at = 0, count; at < tokens && parts > 1; at += count) {
+          const int slot = op_.positions[op_.starts[sequence] + at] % kBlockSize;
+          count = std::min(kBlockSize - slot, tokens - at);
+          stores.push_back({sequence, kv_head, at, count});
         }
-        for (int at = 0; at < rows; at += kTileRows) {
-          tiles.push_back({sequence, kv_head, at, std::min(kTileRows, rows - at)});
+        for (int at = 0; at < rows; at += Blocks::kMostQueries) {
+          tasks.push_back({sequence, kv_head, at, std::min(Blocks::kMostQueries, rows - at)});
         }
       }
     }
     parallel_for(stores.size(), threads, [&](int i) { store_tokens(stores[i]); });
-    parallel_for(tiles.size(), threads, [&](int i) {
-      const Task& task = tiles[i];
+    parallel_for(tasks.size(), threads, [&](int i) {
+      const Task& task = tasks[i];
       const int tokens = length(task.sequence);
-      if (tokens * group_ <= kTileRows) store_tokens({task.sequence, task.kv_head, 0, tokens});
+      if (task.count == tokens * group_) store_tokens({task.sequence, task.kv_head, 0, tokens});
       attend_rows(task);
     });
   }
@@ -50,11 +53,10 @@ class PagedKernel {
  private:
   int length(int sequence) const { return op_.starts[sequence + 1] - op_.starts[sequence]; }
 
-  Blocks<uint16_t> blocks(const Task& task) const {
-    const int64_t head_size = 2 * kBlockSize * depth_;
-    return {op_.cache + task.kv_head * head_size,
-            op_.block_tables + int64_t(task.sequence) * op_.table_width, op_.kv_heads * head_size,
-            depth_};
+  Blocks blocks(const Task& task) const {
+    const int64_t bytes = Blocks::bytes(depth_);
+    const int32_t* table = op_.block_tables + int64_t(task.sequence) * op_.table_width;
+    return {{op_.cache + task.kv_head * bytes, table, op_.kv_heads * bytes}, depth_};
   }
 
   // Copies one of a token's heads, counting through queries, keys and values, and pads it.
@@ -83,40 +85,37 @@ class PagedKernel {
 
   // Here the task counts tokens, not rows.
   void store_tokens(const Task& task) const {
-    thread_local Scratch float_scratch, half_scratch;
-    float* pair = float_scratch.reserve<float>(2 * depth_);
-    uint16_t* halves = half_scratch.reserve<uint16_t>(2 * depth_);
+    thread_local Scratch scratch;
+    float *key = scratch.reserve<float>(2 * depth_), *value = key + depth_;
+    const Blocks own = blocks(task);
     const int first = op_.starts[task.sequence] + task.first;
     for (int token = first; token < first + task.count; ++token) {
-      read_head(token, op_.heads + task.kv_head, pair);
-      read_head(token, op_.heads + op_.kv_heads + task.kv_head, pair + depth_);
-      norm_and_rope(token, 1, pair);
-      for (int d = 0; d < 2 * depth_; d += kLanes) {
-        store(halves + d, min(splat(kLargestHalf), max(splat(-kLargestHalf), load(pair + d))));
-      }
-      uint16_t* keys = blocks(task).keys(op_.positions[token]);
-      for (int d = 0; d < depth_; ++d) keys[d * kBlockSize] = halves[d];
-      std::copy_n(halves + depth_, depth_, blocks(task).values(op_.positions[token]));
+      read_head(token, op_.heads + task.kv_head, key);
+      read_head(token, op_.heads + op_.kv_heads + task.kv_head, value);
+      norm_and_rope(token, 1, key);
+      own.put(op_.positions[token], key, value);
     }
   }
 
   void attend_rows(const Task& task) const {
     thread_local Scratch scratch;
-    float* scaled = scratch.reserve<float>(kTileRows * depth_);
-    QueryTile tile = {scaled, {}, task.count, op_.head_dim, task.first == 0, op_.soft_cap * kLog2E};
+    float* scaled = scratch.reserve<float>(Blocks::kMostQueries * depth_);
+    Query rows[Blocks::kMostQueries];
     for (int r = 0; r < task.count; ++r) {
       const int token = op_.starts[task.sequence] + (task.first + r) / group_;
       const int head = task.kv_head * group_ + (task.first + r) % group_;
       float* query = scaled + r * depth_;
       read_head(token, head, query);
       norm_and_rope(token, 0, query);
-      for (int d = 0; d < depth_; d += kLanes)
+      for (int d = 0; d < depth_; d += kLanes) {
         store(query + d, load(query + d) * (op_.scale * kLog2E));
+      }
       const int end = op_.positions[token] + 1;
-      tile.queries[r] = {op_.window ? std::max(0, end - op_.window) : 0, end,
-                         op_.out + (int64_t(token) * op_.heads + head) * op_.head_dim};
+      rows[r] = {op_.window ? std::max(0, end - op_.window) : 0, end,
+                 op_.out + (int64_t(token) * op_.heads + head) * op_.head_dim};
     }
-    attend_tile(tile, blocks(task));
+    blocks(task).attend({std::span(rows, task.count), scaled, op_.head_dim, task.first == 0,
+                         op_.soft_cap * kLog2E});
   }
 
   const PagedAttention& op_;
@@ -126,6 +125,14 @@ class PagedKernel {
 
 }  // namespace
 
-void attend(const PagedAttention& op, int threads) { PagedKernel(op).run(threads); }
+int64_t kv_block_bytes(int64_t head_dim, bool int8) {
+  const int depth = round_up(head_dim, kBlockSize);
+  return int8 ? Int8Blocks::bytes(depth) : FloatBlocks<uint16_t>::bytes(depth);
+}
+
+void attend(const PagedAttention& op, int threads) {
+  if (op.int8) return PagedKernel<Int8Blocks>(op).run(threads);
+  PagedKernel<FloatBlocks<uint16_t>>(op).run(threads);
+}
 
 }  // namespace warmserve

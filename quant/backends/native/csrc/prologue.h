@@ -24,11 +24,12 @@ template <int kStride = 1>
 }
 
 // The fast Walsh-Hadamard transform of one group, unscaled.
-[[gnu::always_inline]] inline void mix(Floats (&group)[kGroupVectors]) {
+template <int kVectors>
+[[gnu::always_inline]] inline void mix(Floats (&group)[kVectors]) {
   UNROLL for (Floats& v : group) v = mix_lanes(v);
-  UNROLL for (int stage = 0; stage < std::countr_zero(unsigned{kGroupVectors}); ++stage) {
+  UNROLL for (int stage = 0; stage < std::countr_zero(unsigned{kVectors}); ++stage) {
     const int stride = 1 << stage;
-    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+    UNROLL for (int i = 0; i < kVectors; ++i) {
       if (i & stride) continue;
       const Floats a = group[i], b = group[i + stride];
       group[i] = a + b;
@@ -37,22 +38,52 @@ template <int kStride = 1>
   }
 }
 
-// Rotates `depth` floats, and returns the largest magnitude, or NaN if one is not finite.
-inline float rotate(const float* x, const float* factors, int depth, float* y) {
-  Ints peak = {};  // Magnitudes order as their bits do, with NaN above them all.
-  for (int at = 0; at < depth; at += kRotationGroup) {
-    Floats group[kGroupVectors];
-    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      group[i] = load(x + at + i * kLanes) * load(factors + at + i * kLanes);
-    }
-    mix(group);
-    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      store(y + at + i * kLanes, group[i]);
-      const Ints magnitude = Ints(abs(group[i]));
-      peak = peak > magnitude ? peak : magnitude;
-    }
+// The largest magnitude among some vectors.
+class Peak {
+ public:
+  void add(Floats v) {
+    const Ints magnitude = Ints(abs(v));
+    bits_ = bits_ > magnitude ? bits_ : magnitude;
   }
-  return max_of(Floats(peak)) + sum_of(Floats(peak) * 0.0f);
+
+  // NaN if one was not finite.
+  float value() const { return max_of(Floats(bits_)) + sum_of(Floats(bits_) * 0.0f); }
+
+ private:
+  Ints bits_ = {};  // Magnitudes order as their bits do, with NaN above them all.
+};
+
+// Mixes kSize channels of `x`, each times factor(channel), into `y`.
+template <int kSize, typename Factor>
+[[gnu::always_inline]] inline void rotate_group(const float* x, Factor factor, float* y,
+                                                Peak& peak) {
+  Floats group[kSize / kLanes];
+  UNROLL for (int i = 0; i < kSize; i += kLanes) group[i / kLanes] = load(x + i) * factor(i);
+  mix(group);
+  UNROLL for (int i = 0; i < kSize; i += kLanes) {
+    store(y + i, group[i / kLanes]);
+    peak.add(group[i / kLanes]);
+  }
+}
+
+// Rotates `depth` floats, and returns their Peak.
+inline float rotate(const float* x, const float* factors, int depth, float* y) {
+  Peak peak;
+  for (int at = 0; at < depth; at += kRotationGroup) {
+    const auto factor = [=](int i) { return load(factors + at + i); };
+    rotate_group<kRotationGroup>(x + at, factor, y + at, peak);
+  }
+  return peak.value();
+}
+
+// The same in place for a head of attention, whose last channels may go in groups of 16.
+inline float rotate_head(float* x, int depth) {
+  Peak peak;
+  int at = 0;
+  for (; at + 64 <= depth; at += 64)
+    rotate_group<64>(x + at, [](int) { return 0.125f; }, x + at, peak);
+  for (; at < depth; at += 16) rotate_group<16>(x + at, [](int) { return 0.25f; }, x + at, peak);
+  return peak.value();
 }
 
 inline void rotate_back(float* x, const float* factors, int depth) {
@@ -71,8 +102,7 @@ inline float quantize(const float* x, int depth, float peak, uint8_t* codes) {
   const float scale = std::max(peak, kLeastPeak) / kActivationLimit;
   const Floats inverse = splat(1 / scale);
   for (int at = 0; at < depth; at += kLanes) {
-    const Floats rounded = fma(load(x + at), inverse, splat(kRounder + kActivationOffset));
-    store_low_bytes(codes + at, Ints(rounded));
+    store_low_bytes(codes + at, round_to_ints(load(x + at), inverse, kActivationOffset));
   }
   return scale;
 }

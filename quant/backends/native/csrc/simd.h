@@ -98,21 +98,6 @@ inline float max_of(Floats v) {
   return reduce(v, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// Lane j of vector i changes places with lane i of vector j.
-template <int kStride = 1>
-[[gnu::always_inline]] inline void transpose(Floats (&v)[kLanes]) {
-  if constexpr (kStride < kLanes) {
-    const Ints upper = (lane_numbers() & kStride) != 0;
-    UNROLL for (int i = 0; i < kLanes; ++i) {
-      if (i & kStride) continue;
-      const Floats a = v[i], b = v[i + kStride];
-      v[i] = upper ? swap_lanes<kStride>(b) : a;
-      v[i + kStride] = upper ? b : swap_lanes<kStride>(a);
-    }
-    transpose<2 * kStride>(v);
-  }
-}
-
 // Coefficients from the highest power down.
 template <int kCount>
 [[gnu::always_inline]] inline Floats polynomial(Floats x, const float (&coefficients)[kCount]) {
@@ -126,14 +111,23 @@ constexpr float kRounder = 0x1.8p23f;
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x to 2e-7 of its value, for x within +-126. NaN stays NaN.
-inline Floats exp2(Floats x) {
+// The low byte of each lane is that of x * factor + offset, rounded.
+inline Ints round_to_ints(Floats x, Floats factor, int offset) {
+  return Ints(fma(x, factor, splat(kRounder + offset)));
+}
+
+// 2^x, by a polynomial that fits it from -1/2 to 1/2. For x within +-126. NaN stays NaN.
+template <int kCount>
+[[gnu::always_inline]] inline Floats exp2_by(Floats x, const float (&coefficients)[kCount]) {
   constexpr float kBiasedRounder = kRounder + 127;  // The low bits become a float's exponent.
   const Floats shifted = x + kBiasedRounder;
-  const Floats fraction = x - (shifted - kBiasedRounder);
-  return polynomial(fraction, {0.00133908634f, 0.00967603192f, 0.0555035711f, 0.240221075f,
-                               0.693147188f, 1.0f}) *
-         Floats(Ints(shifted) << 23);
+  return polynomial(x - (shifted - kBiasedRounder), coefficients) * Floats(Ints(shifted) << 23);
+}
+
+// To 2e-7 of its value.
+inline Floats exp2(Floats x) {
+  return exp2_by(x,
+                 {0.00133908634f, 0.00967603192f, 0.0555035711f, 0.240221075f, 0.693147188f, 1.0f});
 }
 
 // Calls `body` with `count`, from 1 to kMost, as a compile-time constant.

@@ -7,7 +7,11 @@
 
 namespace warmserve {
 
+#ifdef __AMX_INT8__
+constexpr char kInstructionSet[] = "amx_int8";
+#else
 constexpr char kInstructionSet[] = "avx512_vnni";
+#endif
 constexpr int kLanes = 16;
 constexpr int kTileVectors = 4;
 constexpr int kTileRows = 6;

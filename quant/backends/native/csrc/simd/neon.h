@@ -19,7 +19,11 @@ using Ints = int32_t __attribute__((vector_size(16)));
 
 #ifdef __ARM_FEATURE_DOTPROD
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+constexpr char kInstructionSet[] = "neon_i8mm";
+#else
 constexpr char kInstructionSet[] = "neon_dotprod";
+#endif
 
 inline Ints dot4(Ints sum, Ints activations, Ints weights) {
   return vdotq_s32(sum, int8x16_t(activations), int8x16_t(weights));

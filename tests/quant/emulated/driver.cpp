@@ -1,6 +1,6 @@
 // The native operators as a program without torch, so that an emulator can run them.
 //
-//   driver target | OPERATOR OUTPUT ARGUMENT...
+//   driver target | kv_block_bytes HEAD_DIM INT8 | OPERATOR OUTPUT ARGUMENT...
 //
 // A tensor is FILE:DTYPE:SIZE:SIZE..., where the file is mapped and so can be written, or "-" for
 // none. Any other argument is a number.
@@ -42,6 +42,10 @@ int main(int argc, char** argv) {
     const Target built = target();
     std::printf("%s %d %d %d %d %d\n", built.name, built.panel_width, built.activation_limit,
                 built.activation_offset, built.stripes, built.max_group_scale);
+    return 0;
+  }
+  if (name == "kv_block_bytes") {
+    std::printf("%ld\n", kv_block_bytes(std::atoi(argv[2]), std::atoi(argv[3])));
     return 0;
   }
   Call call = {.output = read_tensor(argv[2]), .threads = 2};

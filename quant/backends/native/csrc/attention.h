@@ -1,0 +1,48 @@
+// What float_attention.h and int8_attention.h share. Each is the whole arithmetic of attention, for
+// images, prefill and decoding alike: a class for one head's blocks of keys and values, with
+//
+//   kMostQueries          how many queries one call of `attend` takes
+//   bytes(depth)          the size of a block
+//   put(token, key, value)
+//   attend(queries)
+//
+// `depth` is head_dim, padded with zeros to a multiple of kBlockSize.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels.h"
+
+namespace warmserve {
+
+// Softmax weights below 2 to this change nothing, and their products would be slow denormals.
+constexpr float kLeastLog2Weight = -80;
+
+// Where one head's blocks of one sequence lie.
+struct BlockTable {
+  uint8_t* block_of(int token) const {
+    const int index = token / kBlockSize;
+    return base + (table ? table[index] : index) * stride;
+  }
+
+  uint8_t* base;
+  const int32_t* table;  // Null if the blocks lie in order.
+  int64_t stride;
+};
+
+struct Query {
+  int begin, end;  // The tokens that it sees.
+  float* out;
+};
+
+// Queries that share a key head, in order of position.
+struct Queries {
+  std::span<const Query> rows;
+  float* scaled;  // [rows][depth], times the scale and kLog2E. `attend` may change them.
+  int head_dim;
+  bool cold;           // Nothing has just read these blocks.
+  float soft_cap = 0;  // Times kLog2E too; 0 is none.
+};
+
+}  // namespace warmserve
