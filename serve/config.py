@@ -172,6 +172,10 @@ def _by_name(sections: Sequence[Layer]) -> dict[str, Layer]:
     return by_name
 
 
+def _names_a_model(key: str, value: str) -> bool:
+    return key == "source" or (key == "speculate" and value.lower() not in ("off", "ngram"))
+
+
 def _locate(layer: Layer, folder: Path) -> Layer:
     """Make paths absolute, as a replica has another working folder, and read a template's file."""
     located = dict(layer)
@@ -179,7 +183,7 @@ def _locate(layer: Layer, folder: Path) -> Layer:
         if not isinstance(value, str) or not value:
             continue
         path = os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111 - never raises.
-        if key in _PATHS or (key == "source" and os.path.exists(path)):  # noqa: PTH110
+        if key in _PATHS or (_names_a_model(key, value) and os.path.exists(path)):  # noqa: PTH110
             located[key] = Given(path, origin)
         elif key == "chat_template" and os.path.isfile(path):  # noqa: PTH113
             try:

@@ -18,7 +18,15 @@ from pydantic import (
     model_validator,
 )
 
-from quant.options import BackendName, Device, OnUnwarmed, Pooling, Scheme, default_cache_dir
+from quant.options import (
+    BackendName,
+    Device,
+    KvCacheDtype,
+    OnUnwarmed,
+    Pooling,
+    Scheme,
+    default_cache_dir,
+)
 
 MAX_REPLICAS = 1024
 MAX_NAME_LENGTH = 200
@@ -48,8 +56,15 @@ def _web_origin(origin: str) -> str:
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.split(":")[0], ""))
 
 
+def _speculate(value: object) -> object:
+    """YAML, and so Helm, reads a bare `off` as false."""
+    words = {"off": "off", "false": "off", "ngram": "ngram", "true": "ngram"}
+    return words.get(str(value).lower(), value)
+
+
 Seconds = Annotated[float, BeforeValidator(_seconds)]
 Size = Annotated[ByteSize, BeforeValidator(_size)]
+Speculate = Annotated[str, BeforeValidator(_speculate), Field(min_length=1)]
 WebOrigin = Annotated[str, AfterValidator(_web_origin)]
 
 # vLLM's names.
@@ -85,7 +100,7 @@ class ModelOptions(_Strict):
     """Settings that apply to every model, and that the config file can set for each one."""
 
     scheme: Scheme | None = Field(None, description="Default: w8a8, or a checkpoint's own.")
-    backend: BackendName = Field("auto", description="auto takes the fastest correct one.")
+    backend: BackendName = Field("auto", description="auto takes the best one that is correct.")
     device: Device = Field("auto", description="auto takes a GPU where the cluster has one.")
     replicas: int = Field(1, ge=0, le=MAX_REPLICAS, description="Copies of the model.")
     threads: int | None = Field(
@@ -98,6 +113,16 @@ class ModelOptions(_Strict):
     max_step_tokens: int = Field(256, ge=1, description="Tokens computed in one step.")
     max_queue: int = Field(256, ge=1, description="Requests that may wait, for each frontend.")
     kv_cache: Size | None = Field(None, description="Memory for the KV cache, such as 2GiB.")
+    kv_cache_dtype: KvCacheDtype = Field(
+        "auto", description="auto takes int8 where that is faster and known to be accurate."
+    )
+    max_step_time: Seconds | None = Field(
+        None, gt=0, description="How long prompts may make a stream wait. Default: measured."
+    )
+    speculate: Speculate = Field(
+        "ngram",
+        description="Drafts: off, ngram (from the text so far) or a smaller MODEL.",
+    )
     prefix_cache: bool = Field(True, description="Reuse the KV blocks of repeated prefixes.")
     warm: Literal["all", "none"] | tuple[PositiveInt, ...] = Field(
         "all", description="Buckets compiled before the model is ready: all, none or SIZE,SIZE."

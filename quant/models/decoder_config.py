@@ -11,7 +11,7 @@ from quant.formats.schemes import SCHEMES
 from quant.models.kv_layout import KvLayout
 from quant.models.parts import ConfigReader, scheme_of
 from quant.models.rope import Rope
-from quant.ops import BLOCK_SIZE, AttentionShape
+from quant.ops import AttentionShape
 from quant.options import Scheme
 from quant.sources.source import Source
 from quant.sources.weights import Weights
@@ -68,13 +68,6 @@ class DecoderConfig:
         """The longest context in which every answer is the one that the sequence gets alone."""
         switches = (block.rope.long_from for block in self.blocks if block.rope)
         return min(filter(None, [self.max_positions, *switches]))
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        """In one layer."""
-        shape = self.blocks[0].attention
-        depth = -(-shape.head_dim // BLOCK_SIZE) * BLOCK_SIZE
-        return 2 * shape.kv_heads * depth * 2
 
     @property
     def has_large_keys(self) -> bool:

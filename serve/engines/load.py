@@ -32,6 +32,7 @@ def load_engine(
         skip=settings.skip,
         on_unwarmed=settings.on_unwarmed,
         cache_dir=cache_dir,
+        kv_cache_dtype=settings.kv_cache_dtype,
     )
 
     def start(num_buckets: int) -> Lifecycle:

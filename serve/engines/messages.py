@@ -106,6 +106,8 @@ class StepStats:
     prefix_hit_tokens: int
     preemptions: int
     constraints: ConstraintStats | None = None  # None if the step had no constrained request.
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

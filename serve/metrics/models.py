@@ -53,6 +53,8 @@ class ModelFamilies:
         self.prefill = histogram("step_prefill_tokens", "Prompt tokens of one step.", _TOKENS)
         self.prefix_hits = counter("prefix_hit_tokens", "Prompt tokens found in the KV cache.")
         self.preemptions = counter("preemptions", "Streams set back for want of KV blocks.")
+        self.drafts = counter("draft_tokens", "Draft tokens that were checked.")
+        self.accepted_drafts = counter("accepted_draft_tokens", "Draft tokens that were right.")
         self.grammar = histogram("grammar_seconds", "A request's wait for its grammar.", _STAGE)
         self.mask_wait = histogram("mask_wait_seconds", "A step's wait for token masks.", _BRIEF)
         self.constrained = counter("constrained_tokens", "Tokens chosen under a constraint.")
@@ -87,6 +89,8 @@ class ModelMetrics:
         self._prefill = families.prefill.labels(name)
         self._prefix_hits = families.prefix_hits.labels(name)
         self._preemptions = families.preemptions.labels(name)
+        self._drafts = families.drafts.labels(name)
+        self._accepted_drafts = families.accepted_drafts.labels(name)
         self._grammar = families.grammar.labels(name)
         self._mask_wait = families.mask_wait.labels(name)
         self._constrained = families.constrained.labels(name)
@@ -112,6 +116,8 @@ class ModelMetrics:
                     self._prefill.observe(event.prefill_tokens)
                     self._prefix_hits.inc(event.prefix_hit_tokens)
                     self._preemptions.inc(event.preemptions)
+                    self._drafts.inc(event.draft_tokens)
+                    self._accepted_drafts.inc(event.accepted_draft_tokens)
                     if event.constraints:
                         self._record_constraints(event.constraints)
                 case BatchRan():

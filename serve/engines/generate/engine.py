@@ -1,13 +1,15 @@
-"""The engine of language models. A step is: schedule, execute, hand out the tokens."""
+"""The engine of language models. A step is: schedule, draft, execute, hand out the tokens."""
 
 import time
 
 from serve.engines.buckets import Warm
 from serve.engines.cards import Card, TextInput
-from serve.engines.generate.executor import Executor
+from serve.engines.generate.drafts.speculator import Speculator
+from serve.engines.generate.executor import Executor, warm_ups
 from serve.engines.generate.scheduler import Scheduler
-from serve.engines.generate.step import ChunkResult
+from serve.engines.generate.step import ChunkResult, ScheduledChunk
 from serve.engines.generate.stream import Stream, validate
+from serve.engines.generate.timer import Work
 from serve.engines.lifecycle import Lifecycle
 from serve.engines.messages import (
     EngineInfo,
@@ -28,6 +30,7 @@ class GenerateEngine:
         info: EngineInfo,
         end_tokens: frozenset[int],
         scheduler: Scheduler,
+        speculator: Speculator,
         executor: Executor,
         lifecycle: Lifecycle,
         warm: Warm,
@@ -37,6 +40,7 @@ class GenerateEngine:
         self.constraints = executor.constraints
         self._executor = executor
         self._scheduler = scheduler
+        self._speculator = speculator
         self._lifecycle = lifecycle
         self._warm = warm
         self._end_tokens = end_tokens
@@ -61,7 +65,10 @@ class GenerateEngine:
 
     def warm(self) -> None:
         """Compile and run the buckets that the settings name. Raises QuantError."""
-        self._lifecycle.warm(self._executor.warm_ups(self._warm))
+        calls = warm_ups(self._executor.runner, self._warm)
+        if drafter := self._speculator.drafter:
+            calls.update(drafter.warm_ups(self._warm))
+        self._lifecycle.warm(calls)
 
     def check(self) -> None:
         """Raises RuntimeLostError if the weights are damaged. Any thread may call this one."""
@@ -105,19 +112,24 @@ class GenerateEngine:
         updates = list(self._settled.values())
         self._settled.clear()
         step = self._scheduler.schedule()
+        self._speculator.add_drafts(step, self._streams)
+        drafted = time.perf_counter()
         results = self._executor.execute(step).chunks
         self._lifecycle.runtime.check(failed=any(result.error for result in results))
         seconds = time.perf_counter() - started
+        if results:
+            self._scheduler.timer.record(Work.of(step.chunks), started + seconds - drafted)
 
-        prefill_tokens = generated_tokens = 0
+        prefill_tokens = generated_tokens = accepted_draft_tokens = 0
         for chunk, result in zip(step.chunks, results, strict=True):
-            stream, count = self._streams[chunk.id], len(chunk.tokens)
+            stream, count = self._streams[chunk.id], len(chunk.tokens) - chunk.num_drafts
             if stream.queue_seconds is None:
                 stream.queue_seconds = started - stream.added_at
             stream.compute_seconds += seconds
-            if count > 1 or result.token is None or len(stream.tokens) == stream.prompt_length:
+            if count > 1 or not result.tokens or len(stream.tokens) == stream.prompt_length:
                 prefill_tokens += count
-            if update := self._apply(stream, count, result, len(results)):
+            accepted_draft_tokens += max(len(result.tokens) - 1, 0)
+            if update := self._apply(stream, chunk, result, len(results)):
                 updates.append(update)
                 generated_tokens += len(update.tokens)
 
@@ -132,6 +144,8 @@ class GenerateEngine:
             prefix_hit_tokens=step.prefix_hit_tokens,
             preemptions=step.preemptions,
             constraints=self.constraints.take_stats(),
+            draft_tokens=sum(chunk.num_drafts for chunk in step.chunks),
+            accepted_draft_tokens=accepted_draft_tokens,
         )
 
     def _admit_constrained(self) -> None:
@@ -145,17 +159,19 @@ class GenerateEngine:
                 self._scheduler.add(self._streams[request_id])
 
     def _apply(
-        self, stream: Stream, count: int, result: ChunkResult, batch_size: int
+        self, stream: Stream, chunk: ScheduledChunk, result: ChunkResult, batch_size: int
     ) -> TextUpdate | None:
         if result.error:
-            self.cancel(stream.id)  # Before `advance`, which would publish this step's blocks.
+            self.cancel(stream.id)  # With no `advance`, which would publish this step's blocks.
             return TextUpdate(stream.id, error=result.error)
-        self._scheduler.advance(stream, count)
         if stream.prompt_logprobs is not None:
             stream.prompt_logprobs += result.prompt_logprobs
-        if result.token is None:
+        if not result.tokens:
+            self._scheduler.advance(stream, len(chunk.tokens))
             return None
-        update = stream.extend(result.token, result.logprob, batch_size)
+        update = stream.extend(result.tokens, result.logprobs, batch_size)
+        num_rejected = chunk.num_drafts + 1 - len(result.tokens)
+        self._scheduler.advance(stream, len(chunk.tokens) - num_rejected)
         if update.finish_reason:
             self.cancel(stream.id)
         return update

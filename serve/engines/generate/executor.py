@@ -1,7 +1,8 @@
 """Runs the scheduler's steps: the decoder, its head, then sampling. Every tensor is behind it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import accumulate
 
 from torch import Tensor
 
@@ -23,15 +24,6 @@ class Executor:
         self.constraints = constraints
         self._samplers: dict[str, Sampler] = {}
 
-    def warm_ups(self, warm: Warm) -> dict[str, Callable[[], object]]:
-        """For each bucket that `warm` names, its label and a call that warms it."""
-        runner, calls = self.runner, dict[str, Callable[[], object]]()
-        for size in to_warm(warm, runner.token_buckets):
-            calls[f"tokens_{size}"] = partial(runner.warm_tokens, size)
-        for size in to_warm(warm, runner.head_buckets):
-            calls[f"head_{size}"] = partial(runner.warm_head, size)
-        return calls
-
     def execute(self, step: SchedulerOutput) -> StepResult:
         """Only a request that fails alone gets an error."""
         for request_id in step.finished:
@@ -47,13 +39,13 @@ class Executor:
         self.constraints.begin_masks(self._samplers[chunk.id].constraint for chunk in step.chunks)
         results = self._run_or_halve(step.chunks) if step.chunks else []
         for chunk, result in zip(step.chunks, results, strict=True):
-            if result.token is not None:
-                self._samplers[chunk.id].accept(result.token)
+            if result.tokens and not result.error:
+                self._samplers[chunk.id].accept(result.tokens[-1])
         return StepResult(results)
 
     def _run_or_halve(self, chunks: Sequence[ScheduledChunk]) -> list[ChunkResult]:
-        """No sampler is changed and the KV cache only gets the same values again, so a step that
-        failed can be repeated in halves."""
+        """A step that raises has changed no sampler, and the KV cache only gets the same values
+        again, so it can be repeated in halves."""
         try:
             return self._run(chunks)
         except Exception as error:
@@ -63,24 +55,18 @@ class Executor:
         return self._run_or_halve(chunks[:half]) + self._run_or_halve(chunks[half:])
 
     def _run(self, chunks: Sequence[ScheduledChunk]) -> list[ChunkResult]:
-        inputs, results = [], []
+        hidden = forward(self.runner, chunks)
+        if any(chunk.num_drafts for chunk in chunks):
+            return self._verify(chunks, self.runner.logits(hidden))
+        results = [ChunkResult() for _ in chunks]
         rows, owners = list[LogitsRow](), list[ChunkResult]()
-        for request_id, tokens, start, block_tables, num_logits in chunks:
-            inputs.append(Chunk(tokens, start, block_tables, num_logits))
-            results.append(result := ChunkResult())
-            sampler, end = self._samplers[request_id], start + len(tokens)
-            for position in range(end - num_logits + 1, end + 1):
+        for chunk, result in zip(chunks, results, strict=True):
+            sampler, end = self._samplers[chunk.id], chunk.start + len(chunk.tokens)
+            for position in range(end - chunk.num_logits + 1, end + 1):
                 rows.append(sampler.row(position))
                 owners.append(result)
-        samples = self._sample_hidden(self.runner.forward(inputs), rows)
-
-        for row, result, sample in zip(rows, owners, samples, strict=True):
-            if isinstance(sample, ServeError):
-                result.error = sample
-            elif row.given is None:
-                result.token, result.logprob = sample
-            elif sample.logprob is not None:
-                result.prompt_logprobs.append(sample.logprob)
+        for row, result, each in zip(rows, owners, self._sample_hidden(hidden, rows), strict=True):
+            _record(result, row, each)
         return results
 
     def _sample_hidden(
@@ -90,10 +76,69 @@ class Executor:
         most, samples = self.runner.head_buckets[-1], list[Sample | ServeError]()
         for first in range(0, len(rows), most):
             part = hidden if len(rows) <= most else hidden[first : first + most]
-            samples += _sample(self.runner.logits(part), rows[first : first + most])
+            samples += sample(self.runner.logits(part), rows[first : first + most])
         return samples
 
+    def _verify(self, chunks: Sequence[ScheduledChunk], logits: Tensor) -> list[ChunkResult]:
+        """Samples each position as a step of its own would, for as long as that gives the draft.
 
-def _sample(logits: Tensor, rows: Sequence[LogitsRow]) -> list[Sample | ServeError]:
+        So drafts change no token, and no penalty or grammar ever has to be rolled back.
+        """
+        results = [ChunkResult() for _ in chunks]
+        firsts = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
+        going, depth = list(range(len(chunks))), 0
+        while going:
+            rows = [self._samplers[chunks[i].id].row(chunks[i].start + depth + 1) for i in going]
+            try:
+                samples = _sample_some(logits, [firsts[i] + depth for i in going], rows)
+            except Exception as error:
+                if not depth:
+                    raise
+                samples = [client_error(error)] * len(rows)
+            depth, checked, going = depth + 1, going, []
+            for i, row, each in zip(checked, rows, samples, strict=True):
+                _record(results[i], row, each)
+                if isinstance(each, Sample) and [each.token] == chunks[i].tokens[depth : depth + 1]:
+                    row.sampler.accept(each.token)
+                    going.append(i)
+        return results
+
+
+def warm_ups(runner: DecoderRunner, warm: Warm) -> dict[str, Callable[[], object]]:
+    """For each bucket that `warm` names, its label and a call that warms it."""
+    calls = dict[str, Callable[[], object]]()
+    for size in to_warm(warm, runner.token_buckets):
+        calls[f"tokens_{size}"] = partial(runner.warm_tokens, size)
+    for size in to_warm(warm, runner.head_buckets):
+        calls[f"head_{size}"] = partial(runner.warm_head, size)
+    return calls
+
+
+def forward(runner: DecoderRunner, chunks: Iterable[ScheduledChunk]) -> Tensor:
+    return runner.forward([Chunk(c.tokens, c.start, c.block_tables, c.num_logits) for c in chunks])
+
+
+def sample(logits: Tensor, rows: Sequence[LogitsRow]) -> list[Sample | ServeError]:
     # On a CPU, numpy one row at a time is far faster than torch.
     return sample_on_host(logits.numpy(), rows) if logits.is_cpu else sample_on_device(logits, rows)
+
+
+def _sample_some(
+    logits: Tensor, indices: list[int], rows: Sequence[LogitsRow]
+) -> list[Sample | ServeError]:
+    if not logits.is_cpu:
+        return sample_on_device(logits[indices], rows)
+    values = logits.numpy()  # Gathering them would copy each row.
+    return [
+        sample_on_host(values[i : i + 1], [row])[0] for i, row in zip(indices, rows, strict=True)
+    ]
+
+
+def _record(result: ChunkResult, row: LogitsRow, sampled: Sample | ServeError) -> None:
+    if isinstance(sampled, ServeError):
+        result.error = sampled
+        return
+    if row.given is None:
+        result.tokens.append(sampled.token)
+    if sampled.logprob is not None:
+        (result.logprobs if row.given is None else result.prompt_logprobs).append(sampled.logprob)

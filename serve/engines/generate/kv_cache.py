@@ -68,9 +68,13 @@ class KvCacheManager:
         sequence.block_tables, sequence.num_computed = tables, hit * spec.block_size
         return True
 
-    def grow(self, sequence: Sequence) -> bool:
+    def num_cached(self, sequence: Sequence) -> int:
+        """The tokens that `allocate` would find in the prefix cache now."""
+        return self._longest_hit(sequence) * self._spec.block_size
+
+    def grow(self, sequence: Sequence, num_drafts: int = 0) -> bool:
         """Find room for a running sequence's next step. It keeps what it got if that fails."""
-        length = len(sequence.tokens)
+        length = len(sequence.tokens) + num_drafts
         for table in sequence.block_tables:
             if length <= (table.first + len(table.blocks)) * self._spec.block_size:
                 continue

@@ -1,21 +1,29 @@
 """Sizes and assembles a text engine."""
 
 import logging
+from itertools import takewhile
 
 import torch
+from tokenizers import Tokenizer
 
+from quant.errors import ModelError
 from quant.inputs.tokenizer import TokenizerFiles
 from quant.models.decoder_config import DecoderConfig
 from quant.models.kv_layout import KvLayout
-from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
+from quant.runners.decoder import DecoderRunner
 from quant.sources.generation import GenerationDefaults
 from quant.sources.source import Source
 from quant.system import memory_limit
+from serve.engines.buckets import Warm, to_warm
 from serve.engines.cards import Card, Generate, TextInput
 from serve.engines.generate.constraints import Constraints
+from serve.engines.generate.decoder import Decoder
+from serve.engines.generate.drafts.model import ModelDrafter
+from serve.engines.generate.drafts.ngram import NgramDrafter
+from serve.engines.generate.drafts.plan import Drafter
+from serve.engines.generate.drafts.speculator import Speculator
 from serve.engines.generate.engine import GenerateEngine
 from serve.engines.generate.executor import Executor
-from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec
 from serve.engines.generate.memory import Footprint, MemoryPlan, plan_memory
 from serve.engines.generate.scheduler import Limits, Scheduler
 from serve.engines.lifecycle import Lifecycle
@@ -23,80 +31,72 @@ from serve.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MAX_SEQUENCES = 64
-
 
 def most_text_buckets(settings: ModelSettings) -> int:
-    """A bound on the count of buckets: two for each doubling, in the decoder and in its head."""
-    return 4 * settings.max_step_tokens.bit_length()
+    """A bound on the count of buckets: two for each doubling, in each decoder and its head."""
+    num_models = 1 if settings.speculate in ("off", "ngram") else 2
+    return 4 * num_models * settings.max_step_tokens.bit_length()
 
 
 def load_generate_engine(
     source: Source, settings: ModelSettings, lifecycle: Lifecycle
 ) -> GenerateEngine:
     """Whatever can be refused is refused before the weights are read."""
-    runtime, on_gpu = lifecycle.runtime, lifecycle.on_gpu
-    config = DecoderConfig.read(source)
+    model = Decoder(source, lifecycle.runtime, settings)
+    config = model.config
     tokenizer = TokenizerFiles.read(source.folder, settings.chat_template)
     generation = _generation_defaults(source, settings)
-    # Each running stream takes one token of every step.
-    max_sequences = min(settings.max_batch or DEFAULT_MAX_SEQUENCES, settings.max_step_tokens)
-    layout, plan = _plan(source, config, settings, lifecycle, max_sequences)
+    draft_model = _open_draft_model(model, tokenizer)
+    layout, plan = _plan(model, draft_model, lifecycle.on_gpu)
     _explain_longrope(source, config, plan.max_context)
     constraints = Constraints(tokenizer, config.vocab_size)
-    runner = DecoderRunner(
-        source,
-        runtime,
-        num_blocks=plan.num_blocks,
-        max_context=plan.max_context,
-        max_sequences=max_sequences,
-        max_tokens=settings.max_step_tokens,
-        kv_layout=layout,
-    )
+    runner, kv_cache = model.load(layout, plan.num_blocks, plan.max_context)
     limits = Limits(
-        max_sequences=max_sequences,
+        max_sequences=model.max_sequences,
         max_tokens=settings.max_step_tokens,
-        buckets=tuple(runner.token_buckets) if runner.needs_padding and not on_gpu else (),
+        buckets=runner.token_buckets if runner.needs_padding and not lifecycle.on_gpu else (),
+        max_seconds=settings.max_step_time,
     )
-    kv_cache = KvCacheManager(_kv_spec(layout, settings), plan.num_blocks, settings.prefix_cache)
+    scheduler = Scheduler(kv_cache, limits)
+    speculator = Speculator(
+        _drafter(model, draft_model, plan), scheduler, _largest_draft_step(runner, settings.warm)
+    )
+    weight_bytes = runner.weight_bytes + (draft_model.weight_bytes if draft_model else 0)
+    memory = f"{plan.summary}; keys and values in {model.kv_cache_dtype}"
     named_end = frozenset(() if tokenizer.end_token is None else [tokenizer.end_token])
     text = TextInput(tokenizer, config.vocab_size, plan.max_context)
     return GenerateEngine(
-        Card((text,), (Generate(generation),), max_sequences),
-        lifecycle.info(runner.weight_bytes, plan.kv_cache_bytes, plan.summary),
+        Card((text,), (Generate(generation),), model.max_sequences),
+        lifecycle.info(weight_bytes, plan.kv_cache_bytes, memory),
         config.end_tokens | named_end,
-        Scheduler(kv_cache, limits),
+        scheduler,
+        speculator,
         Executor(runner, constraints),
         lifecycle,
         settings.warm,
     )
 
 
-def _plan(
-    source: Source,
-    config: DecoderConfig,
-    settings: ModelSettings,
-    lifecycle: Lifecycle,
-    max_sequences: int,
-) -> tuple[KvLayout, MemoryPlan]:
-    runtime, on_gpu = lifecycle.runtime, lifecycle.on_gpu
-    skip = source.checkpoint.skip if source.checkpoint else settings.skip
-    weight_bytes = config.weight_bytes(
-        runtime.scheme, skip, torch.finfo(runtime.backend.dtype).bits
-    )
-    limit = torch.cuda.mem_get_info(runtime.device)[0] if on_gpu else memory_limit()
+def _plan(model: Decoder, draft_model: Decoder | None, on_gpu: bool) -> tuple[KvLayout, MemoryPlan]:
+    """A draft model's cache gets as many blocks as the model's."""
+    config, settings = model.config, model.settings
+    limit = torch.cuda.mem_get_info(model.runtime.device)[0] if on_gpu else memory_limit()
+    draft_weights = draft_kv = 0
+    if draft_model:
+        draft_weights = draft_model.weight_bytes
+        draft_kv = draft_model.kv_bytes_per_token(_draft_layout(draft_model))
 
     def plan_for(layout: KvLayout) -> MemoryPlan:
-        model = Footprint(
-            weight_bytes=weight_bytes,
-            kv_bytes_per_token=layout.group_size * config.kv_bytes_per_token,
-            kv_spec=_kv_spec(layout, settings),
+        footprint = Footprint(
+            weight_bytes=model.weight_bytes + draft_weights,
+            kv_bytes_per_token=model.kv_bytes_per_token(layout) + draft_kv,
+            kv_spec=model.kv_spec(layout),
             max_positions=config.max_positions,
-            max_sequences=max_sequences,
+            max_sequences=model.max_sequences,
             default_context=config.default_context,
         )
         return plan_memory(
-            model,
+            footprint,
             limit,
             on_gpu=on_gpu,
             kv_cache=settings.kv_cache,
@@ -109,8 +109,48 @@ def _plan(
     return layout, plan if layout == wanted else plan_for(layout)
 
 
-def _kv_spec(layout: KvLayout, settings: ModelSettings) -> KvCacheSpec:
-    return KvCacheSpec(BLOCK_SIZE, layout.windows, settings.max_step_tokens)
+def _draft_layout(draft_model: Decoder) -> KvLayout:
+    return draft_model.config.kv_layout(draft_model.config.default_context)
+
+
+def _open_draft_model(model: Decoder, tokenizer: TokenizerFiles) -> Decoder | None:
+    if (name := model.settings.speculate) in ("off", "ngram"):
+        return None
+    if model.settings.warm != "all":
+        raise ModelError("A draft model needs every bucket warm. Leave --warm at all.")
+    try:
+        source = Source.open(name)
+    except ModelError as error:
+        raise ModelError(f"speculate takes off, ngram or a model. {error}") from error
+    if source.kind != "text":
+        raise ModelError(f"The draft model {name} is not a language model.")
+    ours, its = (
+        Tokenizer.from_str(files.definition).get_vocab(with_added_tokens=False)
+        for files in (tokenizer, TokenizerFiles.read(source.folder))
+    )
+    if ours != its:
+        raise ModelError(
+            f"The draft model {name} has another vocabulary than {model.source.name}. "
+            "Name a smaller model of the same family, or use --speculate ngram."
+        )
+    return Decoder(source, model.runtime.beside(source), model.settings)
+
+
+def _drafter(model: Decoder, draft_model: Decoder | None, plan: MemoryPlan) -> Drafter | None:
+    if draft_model is None:
+        return NgramDrafter() if model.settings.speculate == "ngram" else None
+    context = min(plan.max_context, draft_model.config.default_context)
+    runner, kv_cache = draft_model.load(_draft_layout(draft_model), plan.num_blocks, context)
+    return ModelDrafter(runner, kv_cache, context, model.config.vocab_size)
+
+
+def _largest_draft_step(runner: DecoderRunner, warm: Warm) -> int:
+    """The head must take all of its rows at once, and drafts must cause no recompile."""
+    largest = runner.head_buckets[-1]
+    for buckets in (runner.token_buckets, runner.head_buckets):
+        warmed = takewhile(to_warm(warm, buckets).__contains__, buckets)
+        largest = min(largest, max(warmed, default=0))
+    return largest
 
 
 def _generation_defaults(source: Source, settings: ModelSettings) -> GenerationDefaults:

@@ -1,21 +1,30 @@
 """Decides which tokens each step computes. Knows token ids and blocks, and no tensor.
 
 There is no prefill phase and no decode phase: each sequence's `num_computed` catches up with
-its tokens, under one budget a step. Sequences keep their order of arrival, in which the oldest
-is served first and the youngest is preempted first, so none can starve.
+its tokens, under a budget of tokens and one of time. The oldest sequence advances in every step,
+and the youngest is preempted first, so none can starve.
 """
 
-from bisect import bisect_left
-from collections import deque
+import itertools
+from bisect import bisect_left, bisect_right, insort
 from dataclasses import dataclass
+from operator import attrgetter
 
 from serve.engines.generate.kv_cache import KvCacheManager
 from serve.engines.generate.sequence import Sequence
 from serve.engines.generate.step import ScheduledChunk, SchedulerOutput
+from serve.engines.generate.timer import StepTimer, Work
 
 # A step reads every weight, which on a CPU takes about as long as computing this many tokens.
 # So up to here it is cheaper to pad a step than to add one.
 CHEAP_PADDING = 12
+# By default, prompts may stretch a step to this many times what its streams need, or to a time
+# that no reader notices. Shorter steps would spend a prompt's time on reading the weights.
+STRETCH, UNNOTICED_SECONDS = 3.5, 0.02
+# The oldest prompt's share of a step, however many shorter ones pass it.
+OLDEST_SHARE = 0.25
+
+_arrival, _num_pending = attrgetter("arrival"), attrgetter("num_pending")
 
 
 @dataclass(frozen=True)
@@ -24,22 +33,27 @@ class Limits:
     max_tokens: int  # At most what the KV cache's spec allows for.
     # Ascending step sizes to aim for where padding costs compute. Empty where it is free.
     buckets: tuple[int, ...] = ()
+    max_seconds: float | None = None  # Of a step that a stream waits for. None goes by STRETCH.
 
 
 class Scheduler:
-    """Call `schedule`, execute the step, then `advance` or `remove` each of its sequences.
+    """Call `schedule`, execute the step and tell `timer`, then `advance` or `remove` each of its
+    sequences.
 
     Any one sequence must fit in the KV cache alone.
     """
 
     def __init__(self, kv_cache: KvCacheManager, limits: Limits) -> None:
-        self.kv_cache = kv_cache
-        self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        self.kv_cache, self.timer = kv_cache, StepTimer()
+        self.running: list[Sequence] = []  # Both are in order of arrival.
+        self.waiting: list[Sequence] = []
         self._limits = limits
+        self._arrivals = itertools.count()
         self._finished: list[str] = []  # Since the last step, of those that the executor knows.
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        sequence.num_uncached = len(sequence.tokens) - self.kv_cache.num_cached(sequence)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -58,16 +72,26 @@ class Scheduler:
         self._grow_block_tables(step)
         prefilling = []
         for sequence in self.running:
-            if len(sequence.tokens) - sequence.num_computed == 1:
+            if sequence.num_pending == 1:
                 step.chunks.append(self._chunk(sequence, 1))
             else:
                 prefilling.append(sequence)
         if prefilling or self.waiting:
+            self._admit(step, prefilling)
+        if prefilling:
             self._schedule_prefill(step, prefilling)
         return step
 
+    def chunk_with_drafts(self, sequence: Sequence, drafts: list[int]) -> ScheduledChunk:
+        """A decoding sequence's chunk. Drafts take only blocks that are free, or are left out."""
+        if not self.kv_cache.grow(sequence, len(drafts)):
+            return self._chunk(sequence, 1)
+        tokens, start = [sequence.tokens[-1], *drafts], sequence.num_computed
+        tables = self.kv_cache.block_tables(sequence, start + len(tokens))
+        return ScheduledChunk(sequence.id, tokens, start, tables, len(tokens), len(drafts))
+
     def advance(self, sequence: Sequence, count: int) -> None:
-        """Record that `count` more tokens are in the KV cache."""
+        """Record that `count` more of its tokens are in the KV cache."""
         self.kv_cache.advance(sequence, count)
         sequence.next_logit = max(sequence.next_logit, sequence.num_computed)
 
@@ -87,42 +111,91 @@ class Scheduler:
             while not self.kv_cache.grow(sequence):
                 youngest = self.running.pop()
                 self.kv_cache.free(youngest)
-                self.waiting.appendleft(youngest)
+                youngest.num_uncached = len(youngest.tokens)
+                insort(self.waiting, youngest, key=_arrival)
                 step.preemptions += 1
                 if youngest is sequence:
                     return
 
-    def _schedule_prefill(self, step: SchedulerOutput, prefilling: list[Sequence]) -> None:
-        """Share out what the decoding sequences left of the budget, oldest first."""
-        num_decoding = len(step.chunks)
-        wanted = num_decoding + sum(len(each.tokens) - each.num_computed for each in prefilling)
-        while wanted < self._limits.max_tokens and (admitted := self._admit(step)):
-            prefilling.append(admitted)
-            wanted += len(admitted.tokens) - admitted.num_computed
-        budget = self._step_size(wanted, num_decoding) - num_decoding
-        for sequence in prefilling:
-            if count := min(budget, len(sequence.tokens) - sequence.num_computed):
-                step.chunks.append(self._chunk(sequence, count))
-                budget -= count
+    def _admit(self, step: SchedulerOutput, prefilling: list[Sequence]) -> None:
+        """Start sequences in order until a step is full: one that starts later may find its prefix
+        cached. Then start those that are far shorter than the oldest prompt, which they will pass.
 
-    def _step_size(self, wanted: int, num_decoding: int) -> int:
+        None passes a sequence that waits for blocks or for a place in the batch.
+        """
+        room = self._limits.max_tokens - len(step.chunks)
+        while self.waiting and (self._may_start_first(prefilling, room)):
+            if not self._start(self.waiting[0], step, prefilling):
+                return
+        while self.waiting and prefilling:
+            short = prefilling[0].num_pending // 2
+            passing = sum(each.num_pending for each in prefilling if each.num_pending <= short)
+            shortest = min(self.waiting, key=attrgetter("num_uncached"))
+            if passing >= room or shortest.num_uncached > short:
+                return
+            if not self._start(shortest, step, prefilling):
+                return
+
+    def _may_start_first(self, prefilling: list[Sequence], room: int) -> bool:
+        if prefilling and self.waiting[0].arrival < prefilling[0].arrival:
+            return room > 0
+        return sum(map(_num_pending, prefilling)) < room
+
+    def _start(self, sequence: Sequence, step: SchedulerOutput, prefilling: list[Sequence]) -> bool:
+        if len(self.running) >= self._limits.max_sequences or not self.kv_cache.allocate(sequence):
+            return False
+        if sequence.num_cached is None:
+            sequence.num_cached = sequence.num_computed
+            step.prefix_hit_tokens += sequence.num_computed
+            step.new_requests.append(sequence.request)
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_arrival)
+        insort(prefilling, sequence, key=_arrival)
+        return True
+
+    def _schedule_prefill(self, step: SchedulerOutput, prefilling: list[Sequence]) -> None:
+        """Share out the most tokens that both budgets leave, and at least one."""
+        streams = Work.of(step.chunks)
+        most = min(self._limits.max_tokens - streams.tokens, sum(map(_num_pending, prefilling)))
+        shares = _Shares(prefilling)
+
+        def seconds(count: int) -> float:
+            work = streams
+            for sequence, share in shares.of(count).items():
+                work = work.with_chunk(sequence.num_computed, share)
+            return self.timer.seconds(work)
+
+        if self.timer.is_measured and (step.chunks or shares.has_short):
+            stretched = max(STRETCH * self.timer.seconds(streams), UNNOTICED_SECONDS)
+            budget = self._limits.max_seconds or stretched
+            most = max(bisect_right(range(1, most + 1), budget, key=seconds), 1)
+        count = self._step_size(streams.tokens + most, streams.tokens) - streams.tokens
+        step.chunks += (self._chunk(*each) for each in shares.of(count).items())
+
+    def _step_size(self, size: int, num_decoding: int) -> int:
         """Stop at the bucket below where the one above would waste too much: 140 = 128 + 12."""
-        size = min(wanted, self._limits.max_tokens)
         buckets = self._limits.buckets
         above = bisect_left(buckets, size)
         wasteful = 0 < above < len(buckets) and buckets[above] - size > CHEAP_PADDING
         return buckets[above - 1] if wasteful and buckets[above - 1] > num_decoding else size
 
-    def _admit(self, step: SchedulerOutput) -> Sequence | None:
-        """Start the oldest waiting sequence if its blocks fit. No other may overtake it."""
-        if not self.waiting or len(self.running) >= self._limits.max_sequences:
-            return None
-        sequence = self.waiting[0]
-        if not self.kv_cache.allocate(sequence):
-            return None
-        if sequence.num_cached is None:
-            sequence.num_cached = sequence.num_computed
-            step.prefix_hit_tokens += sequence.num_computed
-            step.new_requests.append(sequence.request)
-        self.running.append(self.waiting.popleft())
-        return sequence
+
+class _Shares:
+    """Divides a step's tokens among prompts: the oldest's share, and the rest shortest first."""
+
+    def __init__(self, prefilling: list[Sequence]) -> None:
+        self._oldest = prefilling[0]
+        self._shortest_first = sorted(prefilling, key=_num_pending)
+        # It should no more wait for a long step than a stream should.
+        self.has_short = self._shortest_first[0].num_pending * 8 <= self._oldest.num_pending
+
+    def of(self, count: int) -> dict[Sequence, int]:
+        reserved = min(max(int(count * OLDEST_SHARE), 1), self._oldest.num_pending)
+        shares, left = {self._oldest: reserved}, count - reserved
+        for sequence in self._shortest_first:
+            if not left:
+                break
+            had = shares.get(sequence, 0)
+            shares[sequence] = min(had + left, sequence.num_pending)
+            left -= shares[sequence] - had
+        return shares

@@ -17,10 +17,11 @@ class BlockTable:
 class Sequence:
     """The tokens of one request so far, and how many of them the KV cache holds."""
 
-    def __init__(self, request: NewRequest, salt: bytes = b"") -> None:
+    def __init__(self, request: NewRequest, max_length: int, salt: bytes = b"") -> None:
         """`salt` stands for all but its tokens that shapes its keys and values. Only sequences with
         the same one share blocks."""
         self.id, self.request, self.salt = request.id, request, salt
+        self.max_length = max_length
         self.tokens = [*request.prompt, *request.generated]
         # A resumed request sent its prompt's log-probabilities with its first token.
         self.scores_prompt = request.sampling.prompt_logprobs is not None and not request.generated
@@ -31,3 +32,9 @@ class Sequence:
         self.block_hashes: list[bytes] = []
         # Tokens that the prefix cache supplied when it was first admitted.
         self.num_cached: int | None = None
+        self.arrival = 0  # Its place among all that the scheduler has had.
+        self.num_uncached = 0  # While it waits: a guess at the tokens that it will have to compute.
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_computed

@@ -30,11 +30,15 @@ class ScheduledChunk(NamedTuple):
     # In each KV group, the blocks from the start of its window to the last of these tokens.
     block_tables: list[list[int]]
     num_logits: int  # How many of its last tokens need logits.
+    num_drafts: int = 0  # How many of its last tokens are guesses.
 
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    """One step. The executor must get every one, in order, even if it has no chunks."""
+    """One step. The executor must get every one, in order, even if it has no chunks.
+
+    In a step with drafts, every token needs logits, and the head takes them all at once.
+    """
 
     finished: list[str] = field(default_factory=list)  # A new request may reuse one of these ids.
     new_requests: list[NewRequest] = field(default_factory=list)
@@ -45,8 +49,9 @@ class SchedulerOutput:
 
 @dataclass(slots=True)
 class ChunkResult:
-    token: int | None = None  # None until the request has caught up with its tokens.
-    logprob: Logprob | None = None
+    # The drafts that were right, and one more. Empty until the request has caught up.
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     error: ServeError | None = None
 

@@ -16,21 +16,23 @@ class Stream(Sequence):
         prompt, sampling = request.prompt, request.sampling
         endless = sampling.ignore_eos and sampling.grammar is None  # A grammar has its own end.
         ends = frozenset([*sampling.stop_tokens, *(() if endless else end_tokens)])
-        super().__init__(NewRequest(request.id, prompt, request.generated, sampling, ends))
+        max_length = min(len(prompt) + sampling.max_tokens, max_context)
+        super().__init__(
+            NewRequest(request.id, prompt, request.generated, sampling, ends), max_length
+        )
         self.prompt_length = len(prompt)
         self.prompt_logprobs: list[Logprob] | None = [] if self.scores_prompt else None
         self.added_at = time.perf_counter()
         self.queue_seconds: float | None = None
         self.compute_seconds = 0.0
-        self._max_length = min(len(prompt) + sampling.max_tokens, max_context)
 
     def finish_reason(self) -> FinishReason | None:
         if self.tokens[-1] in self.request.end_tokens and len(self.tokens) > self.prompt_length:
             return "stop"
-        return "length" if len(self.tokens) >= self._max_length else None
+        return "length" if len(self.tokens) >= self.max_length else None
 
-    def extend(self, token: int, logprob: Logprob | None, batch_size: int) -> TextUpdate:
-        """Take the next token, and say what is new."""
+    def extend(self, tokens: list[int], logprobs: list[Logprob], batch_size: int) -> TextUpdate:
+        """Take the next tokens, and say what is new."""
         update = TextUpdate(
             self.id,
             prompt_logprobs=self.prompt_logprobs,
@@ -40,11 +42,9 @@ class Stream(Sequence):
             batch_size=batch_size,
         )
         self.prompt_logprobs = None
-        if len(self.tokens) < self._max_length:  # Else the request only scores its prompt.
-            self.tokens.append(token)
-            update.tokens.append(token)
-            if logprob is not None:
-                update.logprobs.append(logprob)
+        if len(self.tokens) < self.max_length:  # Else the request only scores its prompt.
+            self.tokens += tokens
+            update.tokens, update.logprobs = tokens, logprobs
         update.finish_reason = self.finish_reason()
         return update
 

@@ -1,5 +1,7 @@
 """Engines in the test's own process, and modules for them to host."""
 
+import random
+
 import torch
 from torch import nn
 
@@ -46,6 +48,24 @@ def generate(engine, *requests):
             merged.cached_tokens = update.cached_tokens
     assert engine.load.kv_usage == 0
     return results, steps
+
+
+class Oracle:
+    """A drafter that knows the answers, and spoils one draft in four. It ignores what they cost."""
+
+    def __init__(self, requests, answers):
+        self.texts = {each.id: each.prompt + answers[each.id].tokens for each in requests}
+        self.random = random.Random(0)
+
+    def propose(self, plan):
+        plan.spend(1e9)
+        for sequence in plan.drafts:
+            for token in self.texts[sequence.id][len(sequence.tokens) :][:5]:
+                if not plan.offer(sequence, token ^ (self.random.random() < 0.25), 1.0):
+                    break
+
+    def forget(self, request_id):
+        pass
 
 
 class Scorer(nn.Module):

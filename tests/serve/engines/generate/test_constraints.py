@@ -51,7 +51,7 @@ def tokenizer(llama):
 @pytest.fixture(params=["host", "device"])
 def either_sampler(request, monkeypatch):
     if request.param == "device":  # The path of a GPU's logits works on any device.
-        monkeypatch.setattr(executor, "_sample", sample_on_device)
+        monkeypatch.setattr(executor, "sample", sample_on_device)
 
 
 def constrained(id, grammar, max_tokens=90, temperature=1, **options):

@@ -11,7 +11,7 @@ import pytest
 
 from quant.inputs.tokenizer import Tokenizer
 from serve.engines.cards import TextInput
-from tests.serve.engines.helpers import generate, request, warmed
+from tests.serve.engines.helpers import Oracle, generate, request, warmed
 
 pytestmark = pytest.mark.real
 
@@ -39,7 +39,7 @@ def smollm(cache_dir):
         backend="native",
         max_batch=4,
         max_step_tokens=16,
-        kv_cache="4500KiB",  # About 200 tokens: three requests start, and cannot all finish.
+        kv_cache="2450KiB",  # About 200 tokens: three requests start, and cannot all finish.
         # Full steps run compiled and the others eagerly: quick to start, and the two must agree.
         warm=(16,),
         on_unwarmed="eager",
@@ -113,3 +113,14 @@ def test_resumed_with_nothing_cached(smollm, requests, alone):
         whole = alone[each.id]
         result = generate(smollm, replace(each, generated=whole.tokens[:done]))[0][each.id]
         assert answer(result) == (whole.tokens[done:], whole.logprobs[done:], None)
+
+
+def test_with_drafts(smollm, requests, alone, monkeypatch):
+    speculator = smollm._speculator
+    monkeypatch.setattr(speculator, "_max_tokens", 16)
+    monkeypatch.setattr(speculator, "drafter", Oracle(requests, alone))
+    evict_everything(smollm)
+    results, steps = generate(smollm, *requests)
+    assert 20 < sum(s.accepted_draft_tokens for s in steps) < sum(s.draft_tokens for s in steps)
+    for each in requests:
+        assert answer(results[each.id]) == answer(alone[each.id])

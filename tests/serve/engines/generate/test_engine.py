@@ -151,7 +151,7 @@ def test_a_bad_request_gets_the_numbers_and_disturbs_nobody(engine):
 def test_a_fault_in_one_stream_fails_only_that_one(engine, monkeypatch, fault, on_device):
     others = [request("greedy", [1, 2]), request("seeded", [3, 4], temperature=1, logprobs=1)]
     if on_device:  # The path of a GPU's logits works on any device.
-        monkeypatch.setattr(executor, "_sample", sample_on_device)
+        monkeypatch.setattr(executor, "sample", sample_on_device)
     expected, _ = generate(engine, *others)
     runner = engine._executor.runner
     forward, logits, poisoned = runner.forward, runner.logits, []

@@ -2,6 +2,7 @@ import random
 import subprocess
 import sys
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +10,7 @@ from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec
 from serve.engines.generate.scheduler import Limits, Scheduler
 from serve.engines.generate.sequence import Sequence
 from serve.engines.generate.step import NewRequest
+from serve.engines.generate.timer import Work
 from serve.engines.messages import Sampling
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -27,9 +29,13 @@ class Simulation:
         buckets=(),
         windows=(0,),
         prefix_cache=True,
+        max_seconds=None,
+        clock=None,
     ):
+        """`clock` says how long a step's Work takes."""
+        self.clock, self.now = clock, 0.0
         self.spec = KvCacheSpec(block_size, windows, max_tokens)
-        self.limits = Limits(max_sequences, max_tokens, buckets)
+        self.limits = Limits(max_sequences, max_tokens, buckets, max_seconds)
         self.scheduler = Scheduler(KvCacheManager(self.spec, num_blocks, prefix_cache), self.limits)
         self.pool = self.scheduler.kv_cache.pool
         self.slots = {}
@@ -40,7 +46,8 @@ class Simulation:
 
     def add(self, prompt, new_tokens, scored=False, salt=b""):
         sampling = Sampling(new_tokens, seed=0, prompt_logprobs=0 if scored else None)
-        sequence = Sequence(NewRequest(str(len(self.sequences)), list(prompt), [], sampling), salt)
+        request = NewRequest(str(len(self.sequences)), list(prompt), [], sampling)
+        sequence = Sequence(request, len(prompt) + new_tokens, salt)
         self.sequences[sequence.id] = sequence
         self.wanted[sequence] = len(prompt) + new_tokens
         self.logits[sequence] = list(range(sequence.next_logit, self.wanted[sequence] - 1))
@@ -69,12 +76,18 @@ class Simulation:
         scheduler = self.scheduler
         running = scheduler.running[:]
         step = scheduler.schedule()
-        assert [*scheduler.running, *scheduler.waiting] == list(self.wanted), "order of arrival"
+        for queue in (scheduler.running, scheduler.waiting):
+            assert queue == [each for each in self.wanted if each in queue], "order of arrival"
+        assert len(scheduler.running) + len(scheduler.waiting) == len(self.wanted)
+        if self.clock and step.chunks:
+            seconds = self.clock(Work.of(step.chunks))
+            scheduler.timer.record(Work.of(step.chunks), seconds)
+            self.now += seconds
         assert len(scheduler.running) <= self.limits.max_sequences
         scheduled = dict(self.work(step))
         assert len(scheduled) == len(step.chunks)
         assert sum(scheduled.values()) <= self.limits.max_tokens
-        assert not self.wanted or next(iter(self.wanted)) in scheduled, "the oldest advances"
+        assert not self.wanted or scheduler.running[0] in scheduled, "the oldest advances"
         for spared in running[: len(running) - step.preemptions]:
             assert spared in scheduled or len(spared.tokens) - spared.num_computed > 1
         for sequence in scheduler.running:
@@ -116,6 +129,11 @@ class Simulation:
         return steps
 
 
+def roofline(work):
+    """Like a model of 2B parameters on two cores. It is not the timer's own formula."""
+    return max(0.04, 0.005 + 0.004 * work.tokens) + 4e-7 * work.pairs
+
+
 def sizes(steps):
     return [sum(len(chunk.tokens) for chunk in step.chunks) for step in steps]
 
@@ -131,6 +149,7 @@ def sizes(steps):
     spare_tokens=st.sampled_from([0, 1, 2, 5, 20, 58]),
     buckets=st.sampled_from([(), (1, 4, 32, 64)]),
     prefix_cache=st.booleans(),
+    clock=st.sampled_from([None, roofline]),
 )
 def test_no_block_is_leaked_or_shared_wrongly_and_no_request_starves(
     seed, context, spare_blocks, windows, block_size, max_sequences, spare_tokens, **options
@@ -161,6 +180,65 @@ def test_a_long_prompt_is_chunked_and_does_not_pause_a_stream():
     assert [simulation.work(simulation.step()) for _ in range(3)] == [
         [(talker, 1), (reader, count)] for count in (15, 15, 10)
     ]
+
+
+class Timed(Simulation):
+    """Leaves out the cache's contents, whose checks are quadratic."""
+
+    def __init__(self, **options):
+        super().__init__(4096, 16, 64, clock=roofline, prefix_cache=False, **options)
+
+    def touched(self, chunk, writing):
+        return ()
+
+    def seconds_of_steps_until_done(self, sequence):
+        seconds = []
+        while sequence in self.wanted:
+            before = self.now
+            self.step()
+            seconds.append(self.now - before)
+        return seconds
+
+
+@pytest.mark.parametrize(("max_seconds", "longest"), [(None, 0.2), (0.1, 0.13)])
+def test_a_stream_waits_as_little_late_in_a_prompt_as_early(max_seconds, longest):
+    alone = Timed(max_seconds=max_seconds)
+    alone.seconds_of_steps_until_done(alone.add(range(8000), 1))
+    simulation = Timed(max_seconds=max_seconds)
+    simulation.add([1], 5000)
+    simulation.step()
+    gaps = simulation.seconds_of_steps_until_done(simulation.add(range(8000), 1))
+    assert max(gaps) < longest
+    assert sum(gaps) < 1.4 * alone.now
+
+
+def test_a_short_request_passes_a_long_prompt():
+    simulation = Timed()
+    long = simulation.add(range(4096), 1)
+    simulation.step()
+    simulation.add(range(4096), 1)
+    waited = sum(simulation.seconds_of_steps_until_done(simulation.add(range(20), 2)))
+    assert waited < 0.5 < 10 < sum(simulation.seconds_of_steps_until_done(long))
+
+
+def test_no_flood_of_short_requests_starves_long_ones():
+    simulation = Timed()
+    long = [simulation.add(range(1000), 1) for _ in range(2)]
+    for _ in range(600):
+        if len(simulation.wanted) < 20:
+            simulation.add(range(40), 1)
+        simulation.step()
+    assert not any(each in simulation.wanted for each in long)
+
+
+def test_a_long_chat_whose_history_is_cached_counts_as_short():
+    simulation = Simulation(1024, max_tokens=16)
+    simulation.add(range(200), 1)
+    simulation.finish()
+    simulation.add([7] * 150, 1)
+    simulation.step()
+    turn = simulation.add(range(205), 1)
+    assert (turn, 5) in simulation.work(simulation.step())
 
 
 def test_a_chunk_stops_at_a_bucket_only_where_padding_would_waste_much():

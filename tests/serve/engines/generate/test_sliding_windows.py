@@ -22,7 +22,8 @@ MODELS = {
 }
 # Enough for one context of 208 tokens and little more. With no freeing it would take 39 or 13.
 NUM_BLOCKS = {"gemma3_text": 23, "mistral": 7}
-BLOCK_BYTES = 2 * 16 * 2 * 2 * 32 * 2  # Two layers of 16 tokens.
+# Two layers of two heads: in float16, and in int8 with their scales.
+BLOCK_BYTES = {"gemma3_text": 2 * 2 * 16 * 4 * 32, "mistral": 2 * 2 * 16 * (2 * 32 + 12)}
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def poison_free_blocks(engine, monkeypatch):
     @torch.inference_mode()
     def poisoned_forward(chunks):
         for cache in caches:
-            cache[[*taken, *pool._empty]] = torch.nan
+            cache[[*taken, *pool._empty]] = 0xFF
         taken.clear()
         return forward(chunks)
 
@@ -91,7 +92,7 @@ def test_answers_equal_those_with_no_freeing(family, tmp_path, cache_dir, monkey
         assert results["third"].cached_tokens == 128
         return {id: (each.tokens, each.logprobs, each.error) for id, each in results.items()}, steps
 
-    engine, _ = warmed(cache_dir, kv_cache=NUM_BLOCKS[family] * BLOCK_BYTES, **settings)
+    engine, _ = warmed(cache_dir, kv_cache=NUM_BLOCKS[family] * BLOCK_BYTES[family], **settings)
     poison_free_blocks(engine, monkeypatch)
     answers, steps = converse(engine)
     assert any(step.preemptions for step in steps)

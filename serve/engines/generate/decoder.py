@@ -1,0 +1,68 @@
+"""A language model that is to be loaded: its size, and then its runner and its KV cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from quant.execute.loading import uses_int8_attention
+from quant.execute.runtime import Runtime
+from quant.models.decoder_config import DecoderConfig
+from quant.models.kv_layout import KvLayout
+from quant.runners.decoder import BLOCK_SIZE, DecoderRunner
+from quant.sources.source import Source
+from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec
+from serve.settings import ModelSettings
+
+DEFAULT_MAX_SEQUENCES = 64
+
+
+@dataclass(frozen=True)
+class Decoder:
+    source: Source
+    runtime: Runtime
+    settings: ModelSettings
+
+    @cached_property
+    def config(self) -> DecoderConfig:
+        return DecoderConfig.read(self.source)
+
+    @property
+    def max_sequences(self) -> int:
+        """Each running stream takes one token of every step."""
+        return min(self.settings.max_batch or DEFAULT_MAX_SEQUENCES, self.settings.max_step_tokens)
+
+    @property
+    def weight_bytes(self) -> int:
+        checkpoint, runtime = self.source.checkpoint, self.runtime
+        skip = checkpoint.skip if checkpoint else runtime.options.skip
+        return self.config.weight_bytes(
+            runtime.scheme, skip, torch.finfo(runtime.backend.dtype).bits
+        )
+
+    @property
+    def kv_cache_dtype(self) -> str:
+        return "int8" if uses_int8_attention(self.source, self.runtime) else "float16"
+
+    def kv_bytes_per_token(self, layout: KvLayout) -> int:
+        """In one KV group."""
+        shape = self.config.blocks[0].attention
+        block = self.runtime.backend.kv_cache(shape, 1, self.kv_cache_dtype == "int8")
+        return layout.group_size * block.nbytes // BLOCK_SIZE
+
+    def kv_spec(self, layout: KvLayout) -> KvCacheSpec:
+        return KvCacheSpec(BLOCK_SIZE, layout.windows, self.settings.max_step_tokens)
+
+    def load(
+        self, layout: KvLayout, num_blocks: int, max_context: int
+    ) -> tuple[DecoderRunner, KvCacheManager]:
+        runner = DecoderRunner(
+            self.source,
+            self.runtime,
+            num_blocks=num_blocks,
+            max_context=max_context,
+            max_sequences=self.max_sequences,
+            max_tokens=self.settings.max_step_tokens,
+            kv_layout=layout,
+        )
+        return runner, KvCacheManager(self.kv_spec(layout), num_blocks, self.settings.prefix_cache)

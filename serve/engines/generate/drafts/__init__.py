@@ -1,0 +1,1 @@
+"""Speculative decoding: guesses at a stream's next tokens, which one step checks all at once."""
