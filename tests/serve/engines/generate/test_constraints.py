@@ -124,7 +124,7 @@ def test_a_stream_is_the_same_after_it_is_preempted(engine, monkeypatch):
     expected = generate(engine, *requests)[0]
     kv_cache, turns = engine._scheduler.kv_cache, itertools.count(1)
     grow = kv_cache.grow  # Now and then it finds no room.
-    monkeypatch.setattr(kv_cache, "grow", lambda each: next(turns) % 23 and grow(each))
+    monkeypatch.setattr(kv_cache, "grow", lambda *each: next(turns) % 23 and grow(*each))
     results, steps = generate(engine, *requests)
     assert sum(step.preemptions for step in steps) > 5
     for id, result in results.items():
