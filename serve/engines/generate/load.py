@@ -148,7 +148,9 @@ def _largest_draft_step(runner: DecoderRunner, warm: Warm) -> int:
     """The head must take all of its rows at once, and drafts must cause no recompile."""
     largest = runner.head_buckets[-1]
     for buckets in (runner.token_buckets, runner.head_buckets):
-        warmed = takewhile(to_warm(warm, buckets).__contains__, buckets)
+        warmed = to_warm(warm, buckets)
+        if runner.needs_padding:  # Otherwise a warm bucket serves the smaller ones too.
+            warmed = list(takewhile(warmed.__contains__, buckets))
         largest = min(largest, max(warmed, default=0))
     return largest
 

@@ -107,7 +107,7 @@ class Int8Blocks {
   // Tokens [from, to) of its kSpan are in use. The others' blocks stand in for ones that may not
   // exist.
   struct Span {
-    const Scales& scales(int token) const {
+    const Scales& scales(unsigned token) const {
       return *reinterpret_cast<const Scales*>(blocks[token / kBlockSize]);
     }
 
@@ -123,7 +123,7 @@ class Int8Blocks {
     Floats totals[kTileRows];
     float peaks[kPaddedRows];
     float scales[kTileRows];
-    int32_t starts[kTileRows];  // Minus what kKeyOffset will add to each score.
+    int32_t corrections[kTileRows];  // What kKeyOffset adds to each score.
   };
 
   // One span's weights for one tile.
@@ -161,7 +161,7 @@ class Int8Blocks {
         }
         sum += to_floats(rounded << 24 >> 24);
       }
-      tile.starts[r] = -kKeyOffset * int(sum_of(sum));
+      tile.corrections[r] = kKeyOffset * int(sum_of(sum));
     }
   }
 
@@ -171,11 +171,12 @@ class Int8Blocks {
     Weights weights;
     for (int token = span.from / kWidth * kWidth; token < span.to; token += kWidth) {
       if (span.to - token > kLanes) {
-        score<kRows, kTileVectors>(tile, span, token, soft_cap, weights);
+        score<kRows, kTileVectors>(tile, span, token, weights);
       } else {
-        score<kRows, 1>(tile, span, token, soft_cap, weights);
+        score<kRows, 1>(tile, span, token, weights);
       }
     }
+    if (soft_cap) cap_scores(kRows, span, soft_cap, weights);
     if (tile.rows.back().begin <= span.first && span.first + kSpan <= tile.rows.front().end) {
       softmax<kRows, false>(tile, span, weights);
     } else {
@@ -190,14 +191,13 @@ class Int8Blocks {
 
   // scores[r][token + i] = query r . key (token + i), plus the log2 of that value's scale
   template <int kRows, int kVectors>
-  [[gnu::noinline]] void score(const Tile& tile, const Span& span, int token, float soft_cap,
+  [[gnu::noinline]] void score(const Tile& tile, const Span& span, unsigned token,
                                Weights& weights) const {
     const uint8_t* keys[kVectors];
-    Ints sums[kRows][kVectors];
+    Ints sums[kRows][kVectors] = {};
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int at = token + v * kLanes;
+      const unsigned at = token + v * kLanes;
       keys[v] = span.blocks[at / kBlockSize] + sizeof(Scales) + at % kBlockSize * 4;
-      UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = tile.starts[r] + Ints{};
     }
     const uint8_t* codes = tile.codes;
     const int64_t end = depth_ * kBlockSize;
@@ -212,19 +212,26 @@ class Int8Blocks {
       codes += 4 * kTileRows;
     } while ((offset += 4 * kBlockSize) < end);
 
-    const auto write = [&](auto finish) __attribute__((always_inline)) {
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int at = token + v * kLanes;
-        const Floats key_scale = load(span.scales(at).key + at % kBlockSize);
-        const Floats log2_value = load(span.scales(at).log2_value + at % kBlockSize);
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          store(weights.scores[r] + at,
-                finish(to_floats(sums[r][v]) * key_scale, splat(tile.scales[r]), log2_value));
-        }
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const unsigned at = token + v * kLanes;
+      const Floats key_scale = load(span.scales(at).key + at % kBlockSize);
+      const Floats log2_value = load(span.scales(at).log2_value + at % kBlockSize);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats product = to_floats(sums[r][v] - tile.corrections[r]) * key_scale;
+        store(weights.scores[r] + at, fma(product, splat(tile.scales[r]), log2_value));
       }
-    };
-    if (!soft_cap) return write([](Floats a, Floats b, Floats c) { return fma(a, b, c); });
-    write([=](Floats a, Floats b, Floats c) { return soft_capped(a * b, soft_cap) + c; });
+    }
+  }
+
+  // A pass of its own: within `score` it would push the sums out of their registers.
+  static void cap_scores(int rows, const Span& span, float cap, Weights& weights) {
+    for (int at = span.from / kLanes * kLanes; at < span.to; at += kLanes) {
+      const Floats log2_value = load(span.scales(at).log2_value + at % kBlockSize);
+      for (int r = 0; r < rows; ++r) {
+        float* scores = weights.scores[r] + at;
+        store(scores, soft_capped(load(scores) - log2_value, cap) + log2_value);
+      }
+    }
   }
 
   static Floats floored(Floats x) { return max(splat(kLeastLog2Weight), x); }

@@ -25,6 +25,16 @@ constexpr int kStreamAhead = 4096;         // Bytes that a lone tile fetches ahe
 // Longer inputs go in slices, so that the prepared rows stay in the cache.
 constexpr int kSliceRows = 512;
 
+enum class Tile { kFloat, kGroupScaled, kInt8, kInt4, kMatrix };
+
+Tile tile_for(Format format, int rows) {
+  if (format == Format::kFloat || format == Format::kW8) return Tile::kFloat;
+  if (format == Format::kGroupScaled) return Tile::kGroupScaled;
+  // Two tiles unpack a panel twice in less time than it takes to widen it.
+  if (format == Format::kW4A8 && rows <= 2 * kInt4TileRows) return Tile::kInt4;
+  return MatrixUnit::suits(rows) ? Tile::kMatrix : Tile::kInt8;
+}
+
 class Matmul {
  public:
   Matmul(const Layer& layer, const float* x, const float* residual, float* y, int rows)
@@ -34,21 +44,23 @@ class Matmul {
         residual_(residual),
         y_(y),
         rows_(rows),
-        int8_(layer.format == Format::kW8A8 || layer.format == Format::kW4A8),
-        matrix_(int8_ && MatrixUnit::suits(rows)),
-        tiles_(ceil_div(rows, matrix_ ? kMatrixRows : kTileRows)) {
+        tile_(tile_for(layer.format, rows)),
+        widens_(layer.format == Format::kW4A8 && tile_ != Tile::kInt4),
+        tiles_(ceil_div(rows, tile_ == Tile::kMatrix ? kMatrixRows
+                              : tile_ == Tile::kInt4 ? kInt4TileRows
+                                                     : kTileRows)) {
     thread_local Scratch prepared, scales, interleaved;
     const size_t values = size_t(rows) * layout_.depth;
-    if (layer.format == Format::kGroupScaled) {
+    if (tile_ == Tile::kGroupScaled) {
       groups_ = prepared.reserve<ScaledGroup>(tiles_ * layout_.depth / kRotationGroup);
-    } else if (int8_) {
+    } else if (tile_ != Tile::kFloat) {
       codes_ = prepared.reserve<uint8_t>(values + kMatrixRows * layout_.depth);
     } else {
       floats_ = prepared.reserve<float>(values);
     }
     scales_ = scales.reserve<float>(2 * rows);
     // A lone tile waits for memory, and would not repay the pass that prepares a panel.
-    if (kStripes && codes_ && rows > kTileRows) {
+    if (kStripes && tile_ == Tile::kInt8 && tiles_ > 1) {
       lanes_ = scales_ + rows;
       interleaved_ = interleaved.reserve<uint8_t>(values);
     }
@@ -104,12 +116,12 @@ class Matmul {
     interleave(codes, depth, row - first, count, interleaved_ + int64_t(first) * depth);
   }
 
-  // Memory stays busy all the while: a lone tile streams, and several share the next panel.
-  Lookahead lookahead(int index, int tile) const {
-    const int advances = layout_.depth / Lookahead::kChannels;
-    const int lines = ceil_div(layout_.panel_bytes - sizeof(Panel), kCacheLine * advances * tiles_);
-    if (tiles_ == 1) return {layout_.panel(index).weights() + kStreamAhead, lines};
-    const int64_t offset = int64_t(tile) * lines * advances * kCacheLine;
+  // Memory stays busy all the while: a lone pass over a panel streams, and several share the next.
+  Lookahead lookahead(int index, int pass) const {
+    const int advances = layout_.depth / Lookahead::kChannels, passes = widens_ + tiles_;
+    const int lines = ceil_div(layout_.panel_bytes - sizeof(Panel), kCacheLine * advances * passes);
+    if (passes == 1) return {layout_.panel(index).weights() + kStreamAhead, lines};
+    const int64_t offset = int64_t(pass) * lines * advances * kCacheLine;
     return {layout_.panel(index + 1).weights() + offset, offset < layout_.panel_bytes ? lines : 0};
   }
 
@@ -117,27 +129,26 @@ class Matmul {
   void multiply(int index, int first, int last) const {
     const Panel& panel = layout_.panel(index);
     const int depth = layout_.depth;
-    const bool int4 = layer_.format == Format::kW4A8 && rows_ <= kInt4TileRows && !matrix_;
     const uint8_t* int8 = panel.weights();
-    if (layer_.format == Format::kW4A8 && !int4) {
+    if (widens_) {
       thread_local Scratch scratch;
       uint8_t* widened = scratch.reserve<uint8_t>(size_t(depth) * kPanelWidth);
-      widen_int4(panel, depth, widened);
+      widen_int4(panel, depth, first ? Lookahead{} : lookahead(index, 0), widened);
       int8 = widened;
     }
     std::optional<ShortPanel> shorts;
     if (lanes_) shorts.emplace(panel, int8, depth);
     std::optional<MatrixUnit> matrix;
-    if (matrix_) matrix.emplace();
+    if (tile_ == Tile::kMatrix) matrix.emplace();
     for (int tile = first; tile < last; ++tile) {
       const int row = first_row(tile), count = first_row(tile + 1) - row;
       const int64_t at = int64_t(row) * depth;
-      const Lookahead ahead = lookahead(index, tile);
+      const Lookahead ahead = lookahead(index, widens_ + tile);
       fetch_outputs(index, row, count);
       Sums sums[std::max(kTileRows, kMatrixRows)];
       if (matrix) {
         matrix->tile(codes_ + at, count, depth, panel, int8, ahead, sums);
-      } else if (int4) {
+      } else if (tile_ == Tile::kInt4) {
         with_constant<kInt4TileRows>(
             count, [&](auto n) { int4_tile<n>(codes_ + at, depth, panel, ahead, sums); });
       } else if (shorts && shorts->fits(lanes_ + row, count)) {
@@ -206,8 +217,8 @@ class Matmul {
   const float* const residual_;
   float* const y_;
   const int rows_;
-  const bool int8_;    // The activations, with one scale a row.
-  const bool matrix_;  // The tiles are the MatrixUnit's.
+  const Tile tile_;
+  const bool widens_;  // Each int4 panel, to int8.
   const int tiles_;
   // The prepared rows are in one of these three.
   ScaledGroup* groups_ = nullptr;

@@ -27,7 +27,8 @@ template <int kStride = 1>
 template <int kVectors>
 [[gnu::always_inline]] inline void mix(Floats (&group)[kVectors]) {
   UNROLL for (Floats& v : group) v = mix_lanes(v);
-  UNROLL for (int stage = 0; stage < std::countr_zero(unsigned{kVectors}); ++stage) {
+  constexpr int kStages = std::countr_zero(unsigned{kVectors});
+  UNROLL for (int stage = 0; stage < kStages; ++stage) {
     const int stride = 1 << stage;
     UNROLL for (int i = 0; i < kVectors; ++i) {
       if (i & stride) continue;

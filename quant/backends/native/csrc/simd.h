@@ -82,7 +82,7 @@ Floats swap_lanes(Floats v) {
 }
 
 template <int kStride = kLanes / 2, typename Combine>
-float reduce(Floats v, Combine combine) {
+[[gnu::always_inline]] inline float reduce(Floats v, Combine combine) {
   if constexpr (kStride == 0) {
     return v[0];
   } else {

@@ -93,7 +93,7 @@ template <typename Use>
 }
 
 // Steps and lows take registers too.
-constexpr int kInt4TileRows = kTileRows / 2;
+constexpr int kInt4TileRows = kLanes == 16 ? 4 : kTileRows / 2;
 
 #if !defined(WARMSERVE_SHORT_SUMS)  // That has one of its own.
 template <int kRows>
@@ -109,8 +109,8 @@ template <int kRows>
 #endif
 
 // For many rows it pays to widen one panel into the core's cache, and run int8 tiles over that.
-inline void widen_int4(const Panel& panel, int depth, uint8_t* out) {
-  for_each_int4_quad(panel.weights(), depth, {}, [&](const Ints(&w)[kTileVectors]) {
+inline void widen_int4(const Panel& panel, int depth, Lookahead ahead, uint8_t* out) {
+  for_each_int4_quad(panel.weights(), depth, ahead, [&](const Ints(&w)[kTileVectors]) {
     UNROLL for (int v = 0; v < kTileVectors; ++v, out += sizeof(Ints)) {
       std::memcpy(out, &w[v], sizeof(Ints));
     }

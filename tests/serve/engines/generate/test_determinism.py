@@ -38,6 +38,7 @@ def smollm(cache_dir):
         source="HuggingFaceTB/SmolLM2-135M-Instruct",
         backend="native",
         max_batch=4,
+        speculate="off",
         max_step_tokens=16,
         kv_cache="2450KiB",  # About 200 tokens: three requests start, and cannot all finish.
         # Full steps run compiled and the others eagerly: quick to start, and the two must agree.
@@ -116,9 +117,7 @@ def test_resumed_with_nothing_cached(smollm, requests, alone):
 
 
 def test_with_drafts(smollm, requests, alone, monkeypatch):
-    speculator = smollm._speculator
-    monkeypatch.setattr(speculator, "_max_tokens", 16)
-    monkeypatch.setattr(speculator, "drafter", Oracle(requests, alone))
+    monkeypatch.setattr(smollm._speculator, "drafter", Oracle(requests, alone))
     evict_everything(smollm)
     results, steps = generate(smollm, *requests)
     assert 20 < sum(s.accepted_draft_tokens for s in steps) < sum(s.draft_tokens for s in steps)
