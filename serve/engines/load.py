@@ -36,7 +36,7 @@ def load_engine(
     )
 
     def start(num_buckets: int) -> Lifecycle:
-        # oneDNN reads its settings when it first runs, which is when back ends are compared.
+        # oneDNN reads its settings when it first runs, which is when its back end is checked.
         log = OnednnLog(emit, num_buckets) if watch_onednn else None
         runtime = Runtime(options, emit, source)
         if log:

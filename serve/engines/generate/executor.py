@@ -37,11 +37,7 @@ class Executor:
                 self.constraints.take(new.id),
             )
         self.constraints.begin_masks(self._samplers[chunk.id].constraint for chunk in step.chunks)
-        results = self._run_or_halve(step.chunks) if step.chunks else []
-        for chunk, result in zip(step.chunks, results, strict=True):
-            if result.tokens and not result.error:
-                self._samplers[chunk.id].accept(result.tokens[-1])
-        return StepResult(results)
+        return StepResult(self._run_or_halve(step.chunks) if step.chunks else [])
 
     def _run_or_halve(self, chunks: Sequence[ScheduledChunk]) -> list[ChunkResult]:
         """A step that raises has changed no sampler, and the KV cache only gets the same values
@@ -82,7 +78,8 @@ class Executor:
     def _verify(self, chunks: Sequence[ScheduledChunk], logits: Tensor) -> list[ChunkResult]:
         """Samples each position as a step of its own would, for as long as that gives the draft.
 
-        So drafts change no token, and no penalty or grammar ever has to be rolled back.
+        So drafts change no token, and no penalty or grammar ever has to be rolled back. A failure
+        after the first position is left to the next step, which the stream may never reach.
         """
         results = [ChunkResult() for _ in chunks]
         firsts = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
@@ -91,15 +88,15 @@ class Executor:
             rows = [self._samplers[chunks[i].id].row(chunks[i].start + depth + 1) for i in going]
             try:
                 samples = _sample_some(logits, [firsts[i] + depth for i in going], rows)
-            except Exception as error:
+            except Exception:
                 if not depth:
                     raise
-                samples = [client_error(error)] * len(rows)
+                break
             depth, checked, going = depth + 1, going, []
             for i, row, each in zip(checked, rows, samples, strict=True):
-                _record(results[i], row, each)
+                if isinstance(each, Sample) or not results[i].tokens:
+                    _record(results[i], row, each)
                 if isinstance(each, Sample) and [each.token] == chunks[i].tokens[depth : depth + 1]:
-                    row.sampler.accept(each.token)
                     going.append(i)
         return results
 
@@ -140,5 +137,6 @@ def _record(result: ChunkResult, row: LogitsRow, sampled: Sample | ServeError) -
         return
     if row.given is None:
         result.tokens.append(sampled.token)
+        row.sampler.accept(sampled.token)
     if sampled.logprob is not None:
         (result.logprobs if row.given is None else result.prompt_logprobs).append(sampled.logprob)

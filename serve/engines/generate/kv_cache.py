@@ -68,6 +68,11 @@ class KvCacheManager:
         sequence.block_tables, sequence.num_computed = tables, hit * spec.block_size
         return True
 
+    def has_room(self, sequences: Iterable[Sequence]) -> bool:
+        """Whether all could start now, even with no prefix hit."""
+        needed = sum(self._spec.blocks_for(len(each.tokens)) for each in sequences)
+        return needed <= self.pool.num_free
+
     def num_cached(self, sequence: Sequence) -> int:
         """The tokens that `allocate` would find in the prefix cache now."""
         return self._longest_hit(sequence) * self._spec.block_size

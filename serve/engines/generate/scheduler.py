@@ -21,6 +21,9 @@ CHEAP_PADDING = 12
 # By default, prompts may stretch a step to this many times what its streams need, or to a time
 # that no reader notices. Shorter steps would spend a prompt's time on reading the weights.
 STRETCH, UNNOTICED_SECONDS = 3.5, 0.02
+# Whatever the budget, prompts may add this much to a step's time, and this many tokens. Less would
+# slow them many times over, and hardly help a stream.
+LEAST_STRETCH, LEAST_TOKENS = 1.25, 8
 # The oldest prompt's share of a step, however many shorter ones pass it.
 OLDEST_SHARE = 0.25
 
@@ -44,7 +47,7 @@ class Scheduler:
     """
 
     def __init__(self, kv_cache: KvCacheManager, limits: Limits) -> None:
-        self.kv_cache, self.timer = kv_cache, StepTimer()
+        self.kv_cache, self.timer = kv_cache, StepTimer(limits.buckets)
         self.running: list[Sequence] = []  # Both are in order of arrival.
         self.waiting: list[Sequence] = []
         self._limits = limits
@@ -121,10 +124,10 @@ class Scheduler:
         """Start sequences in order until a step is full: one that starts later may find its prefix
         cached. Then start those that are far shorter than the oldest prompt, which they will pass.
 
-        None passes a sequence that waits for blocks or for a place in the batch.
+        None takes the blocks or the place in the batch that the head of the queue needs.
         """
         room = self._limits.max_tokens - len(step.chunks)
-        while self.waiting and (self._may_start_first(prefilling, room)):
+        while self.waiting and self._may_start_first(prefilling, room):
             if not self._start(self.waiting[0], step, prefilling):
                 return
         while self.waiting and prefilling:
@@ -133,8 +136,14 @@ class Scheduler:
             shortest = min(self.waiting, key=attrgetter("num_uncached"))
             if passing >= room or shortest.num_uncached > short:
                 return
+            if shortest is not self.waiting[0] and not self._has_room(shortest, self.waiting[0]):
+                return
             if not self._start(shortest, step, prefilling):
                 return
+
+    def _has_room(self, *sequences: Sequence) -> bool:
+        places = self._limits.max_sequences - len(self.running)
+        return len(sequences) <= places and self.kv_cache.has_room(sequences)
 
     def _may_start_first(self, prefilling: list[Sequence], room: int) -> bool:
         if prefilling and self.waiting[0].arrival < prefilling[0].arrival:
@@ -154,7 +163,7 @@ class Scheduler:
         return True
 
     def _schedule_prefill(self, step: SchedulerOutput, prefilling: list[Sequence]) -> None:
-        """Share out the most tokens that both budgets leave, and at least one."""
+        """Share out the most tokens that both budgets leave."""
         streams = Work.of(step.chunks)
         most = min(self._limits.max_tokens - streams.tokens, sum(map(_num_pending, prefilling)))
         shares = _Shares(prefilling)
@@ -166,9 +175,10 @@ class Scheduler:
             return self.timer.seconds(work)
 
         if self.timer.is_measured and (step.chunks or shares.has_short):
-            stretched = max(STRETCH * self.timer.seconds(streams), UNNOTICED_SECONDS)
-            budget = self._limits.max_seconds or stretched
-            most = max(bisect_right(range(1, most + 1), budget, key=seconds), 1)
+            alone = self.timer.seconds(streams)
+            budget = self._limits.max_seconds or max(STRETCH * alone, UNNOTICED_SECONDS)
+            budget = max(budget, LEAST_STRETCH * alone)
+            most = bisect_right(range(1, most + 1), budget, min(LEAST_TOKENS, most), key=seconds)
         count = self._step_size(streams.tokens + most, streams.tokens) - streams.tokens
         step.chunks += (self._chunk(*each) for each in shares.of(count).items())
 

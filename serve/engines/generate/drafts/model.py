@@ -24,6 +24,7 @@ from serve.engines.messages import Sampling
 # that such a token is right, and learns its own.
 _CONFIDENCES, _CHANCES = (0.3, 0.5, 0.7, 0.9), (0.3, 0.5, 0.65, 0.8, 0.95)
 _USUAL_CHANCE = 0.7
+_SHORT_ANSWER = 32
 _HOPE = 0.02  # How quickly a stream that gets no drafts returns to the usual chance.
 _GREEDY = LogitsRow(Sampler(Sampling(max_tokens=0, seed=0), (), ()), 0, None, 0)
 
@@ -38,6 +39,12 @@ class _Shadow(Sequence):
         self.guesses: list[tuple[int, int]] = []  # (token, grade), from `num_computed` on.
         self.chances = list(_CHANCES)
         self.usual_chance = _USUAL_CHANCE
+
+    @property
+    def num_to_come(self) -> int:
+        """A guess: an answer goes on for as long again. Few reach their `max_tokens`."""
+        generated = len(self.tokens) - len(self.request.prompt)
+        return max(min(max(generated, _SHORT_ANSWER), self.max_length - len(self.tokens)), 1)
 
     def review(self) -> int:
         """Learns from the last guesses. Returns how many of them the KV cache rightly holds."""
@@ -97,8 +104,10 @@ class ModelDrafter:
         def seconds(shadow: _Shadow) -> float:
             """What it has yet to read is a cost of all the tokens still to come."""
             unread = self._timer.seconds(work.with_chunk(shadow.num_computed, shadow.num_pending))
-            step, to_come = self._timer.seconds(work), shadow.stream.max_length - len(shadow.tokens)
-            return (step / len(shadows) + (unread - step) / to_come) * self._timer.is_measured
+            step = self._timer.seconds(work)
+            return (
+                step / len(shadows) + (unread - step) / shadow.num_to_come
+            ) * self._timer.is_measured
 
         return [e for e in shadows if plan.pays(e.stream, e.usual_chance, seconds(e))]
 

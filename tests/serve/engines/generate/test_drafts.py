@@ -1,5 +1,6 @@
 """Drafts make no difference but to the count of steps."""
 
+import math
 import random
 
 import pytest
@@ -11,6 +12,7 @@ from quant.events import Recompiled, Unwarmed
 from serve import grammars
 from serve.engines.generate.drafts.ngram import NgramDrafter, _Match
 from serve.engines.generate.drafts.plan import MAX_DRAFTS, DraftPlan
+from serve.engines.generate.sampler import Sampler
 from serve.engines.generate.sequence import Sequence
 from serve.engines.generate.step import NewRequest
 from serve.engines.generate.timer import StepTimer, Work
@@ -125,8 +127,8 @@ def test_a_match_is_real_and_none_is_longer(pieces):
         assert tokens[match.end - match.length : match.end] == tokens[len(tokens) - match.length :]
 
 
-def propose(drafter, sequences):
-    timer = StepTimer()
+def propose(drafter, sequences, buckets=()):
+    timer = StepTimer(buckets)
     timer.record(Work(1), 0.04)
     plan = DraftPlan(sequences, Work(len(sequences)), timer, 64 - len(sequences))
     drafter.propose(plan)
@@ -151,6 +153,25 @@ def test_drafts_give_way_to_load():
     text = [*range(100), *range(5)]
     assert propose(NgramDrafter(), [sequence(text)])[0]
     assert not any(propose(NgramDrafter(), [sequence(text, str(i)) for i in range(16)]))
+
+
+def test_a_draft_pays_for_the_padding_that_it_causes():
+    streams = [sequence([*range(100), *range(20)], str(i)) for i in range(8)]
+    assert any(propose(NgramDrafter(), streams))
+    assert not any(propose(NgramDrafter(), streams, buckets=(8, 12, 16)))
+
+
+def test_a_failure_behind_a_draft_comes_after_the_tokens_before_it(plain, monkeypatch):
+    asked = request("a", [1, 2])
+    expected = generate(plain, asked)[0]
+    monkeypatch.setattr(plain._speculator, "drafter", Oracle([asked], expected))
+    choose = Sampler.choose
+    monkeypatch.setattr(
+        Sampler, "choose", lambda self, logits, at: choose(self, logits * (at < 5 or math.nan), at)
+    )
+    result = generate(plain, asked)[0]["a"]
+    assert result.tokens == expected["a"].tokens[:3]
+    assert "not finite" in str(result.error)
 
 
 def test_drafts_cease_where_they_keep_failing():

@@ -10,7 +10,7 @@ from serve.engines.generate.kv_cache import KvCacheManager, KvCacheSpec
 from serve.engines.generate.scheduler import Limits, Scheduler
 from serve.engines.generate.sequence import Sequence
 from serve.engines.generate.step import NewRequest
-from serve.engines.generate.timer import Work
+from serve.engines.generate.timer import StepTimer, Work
 from serve.engines.messages import Sampling
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -219,6 +219,28 @@ def test_a_short_request_passes_a_long_prompt():
     simulation.add(range(4096), 1)
     waited = sum(simulation.seconds_of_steps_until_done(simulation.add(range(20), 2)))
     assert waited < 0.5 < 10 < sum(simulation.seconds_of_steps_until_done(long))
+
+
+def test_no_budget_is_so_small_that_prompts_crawl():
+    simulation = Timed(max_seconds=0.001)
+    simulation.add(range(4096), 1)
+    simulation.step()
+    assert len(simulation.seconds_of_steps_until_done(simulation.add(range(30), 1))) <= 5
+
+
+def test_a_short_request_leaves_the_head_of_the_queue_its_blocks():
+    for num_blocks, passes in [(56, True), (52, False)]:
+        simulation = Simulation(num_blocks, max_tokens=16)
+        *_, short = (simulation.add([size] * size, 1) for size in (100, 101, 8))
+        assert (short in dict(simulation.work(simulation.step()))) == passes
+
+
+def test_a_first_step_that_compiled_is_forgotten_at_once():
+    timer = StepTimer()
+    timer.record(Work(1), 20.0)
+    timer.record(Work(1), 0.04)
+    assert timer.seconds(Work(1)) == pytest.approx(0.04)
+    assert timer.seconds(Work(16)) < 0.1
 
 
 def test_no_flood_of_short_requests_starves_long_ones():
