@@ -8,9 +8,18 @@ import asyncio
 import json
 import os
 import re
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +38,7 @@ Content = bytes | bytearray | memoryview
 # An image file's bytes or its path, or several of them.
 Images = Content | File | Iterable[Content | File]
 # A text to continue, chat messages such as {"role": "user", "content": "Hi"}, or token ids.
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 _ERRORS: dict[str, type[errors.ServeError]] = {
     kind.code: kind
@@ -137,7 +146,8 @@ class Client(_Base):
     def stream(self, prompt: Prompt, **options: Any) -> Generator[pb.GenerateResponse, None, None]:
         """Yields a text as it grows. Closing the generator cancels it.
 
-        `options` are `model`, `request_id`, `template_arguments` and the sampling parameters.
+        `options` are the fields of GenerateRequest and of its sampling parameters. JSON can be
+        given as an object, and tools, calls and `tool_choice` in OpenAI's form.
         """
         call = self._inference.Generate(_generate_request(prompt, **options), **self._options)
         try:
@@ -149,6 +159,18 @@ class Client(_Base):
     def generate(self, prompt: Prompt, **options: Any) -> pb.GenerateResponse:
         """All that `stream` yields, as one reply."""
         return _merged(list(self.stream(prompt, **options)))
+
+    def tokenize(
+        self, prompt: Prompt, *, return_token_strs: bool = False, **options: Any
+    ) -> pb.TokenizeResponse:
+        """The tokens that `generate` would give the model."""
+        asked = _generate_request(prompt, **options)
+        request = pb.TokenizeRequest(request=asked, return_token_strs=return_token_strs)
+        return self._call(self._inference.Tokenize, request)
+
+    def detokenize(self, tokens: Sequence[int], **options: str) -> pb.DetokenizeResponse:
+        """`options` are `model` and `request_id`."""
+        return self._call(self._inference.Detokenize, _detokenize_request(tokens, options))
 
     def status(self) -> pb.StatusResponse:
         return self._call(self._admin.Status, pb.StatusRequest())
@@ -223,6 +245,16 @@ class AsyncClient(_Base):
     async def generate(self, prompt: Prompt, **options: Any) -> pb.GenerateResponse:
         return _merged([reply async for reply in self.stream(prompt, **options)])
 
+    async def tokenize(
+        self, prompt: Prompt, *, return_token_strs: bool = False, **options: Any
+    ) -> pb.TokenizeResponse:
+        asked = _generate_request(prompt, **options)
+        request = pb.TokenizeRequest(request=asked, return_token_strs=return_token_strs)
+        return await self._call(self._inference.Tokenize, request)
+
+    async def detokenize(self, tokens: Sequence[int], **options: str) -> pb.DetokenizeResponse:
+        return await self._call(self._inference.Detokenize, _detokenize_request(tokens, options))
+
     async def status(self) -> pb.StatusResponse:
         return await self._call(self._admin.Status, pb.StatusRequest())
 
@@ -266,30 +298,70 @@ async def _read_async(images: Images) -> list[bytes]:
     return await asyncio.to_thread(_read, listed)
 
 
-def _generate_request(
-    prompt: Any,
-    *,
-    model: str = "",
-    request_id: str = "",
-    template_arguments: Mapping[str, Any] | None = None,
-    **sampling: Any,
-) -> pb.GenerateRequest:
-    if isinstance(sampling.get("stop"), str):
-        sampling["stop"] = [sampling["stop"]]
+def _generate_request(prompt: Any, **options: Any) -> pb.GenerateRequest:
     if isinstance(prompt, str):
         field = "prompt"
     else:
         field = "messages" if len(prompt) and isinstance(prompt[0], Mapping) else "prompt_tokens"
+    with _building():
+        given = {field: prompt, **options}
+        if isinstance(choice := given.get("tool_choice"), Mapping):
+            given |= {"tool_choice": None, "tool_name": _function(choice)["name"]}
+        for name, convert in _CONVERSIONS.items():
+            if given.get(name) is not None:
+                given[name] = convert(given[name])
+        own = {name: given.pop(name) for name in given.keys() & _REQUEST_FIELDS}
+        return pb.GenerateRequest(sampling=pb.SamplingParameters(**given), **own)
+
+
+def _detokenize_request(tokens: Sequence[int], options: Mapping[str, str]) -> pb.DetokenizeRequest:
+    with _building():
+        return pb.DetokenizeRequest(tokens=tokens, **options)
+
+
+@contextmanager
+def _building() -> Iterator[None]:
     try:
-        return pb.GenerateRequest(
-            model=model,
-            request_id=request_id,
-            sampling=pb.SamplingParameters(**sampling),
-            template_arguments=json.dumps(template_arguments) if template_arguments else "",
-            **{field: prompt},
-        )
-    except (TypeError, ValueError) as error:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise errors.InvalidArgument(f"The request cannot be built: {error}") from None
+
+
+def _json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _function(value: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI nests what our messages have flat."""
+    flat = {**value, **value.get("function", {})}
+    for name in flat.keys() & {"parameters", "arguments"}:
+        flat[name] = None if flat[name] is None else _json(flat[name])
+    return {name: each for name, each in flat.items() if name not in ("type", "function")}
+
+
+def _functions(values: Iterable[Any]) -> list[Any]:
+    return [_function(each) if isinstance(each, Mapping) else each for each in values]
+
+
+def _messages(messages: Iterable[Any]) -> list[Any]:
+    return [
+        {**each, "tool_calls": _functions(each.get("tool_calls") or ())}
+        if isinstance(each, Mapping)
+        else each
+        for each in messages
+    ]
+
+
+_REQUEST_FIELDS = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"sampling"}
+_CONVERSIONS: dict[str, Callable[[Any], object]] = {
+    "messages": _messages,
+    "tools": _functions,
+    "json_schema": _json,
+    "template_arguments": lambda arguments: json.dumps(arguments) if arguments else "",
+    "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
+    "choice": lambda choice: [choice] if isinstance(choice, str) else choice,
+    "logit_bias": lambda biases: {int(token): bias for token, bias in biases.items()},
+}
 
 
 def _load_request(name: str, source: File, options: Mapping[str, Any]) -> pb.LoadRequest:
@@ -301,4 +373,10 @@ def _merged(replies: Sequence[pb.GenerateResponse]) -> pb.GenerateResponse:
     for reply in replies:
         whole.MergeFrom(reply)
     whole.text = "".join(reply.text for reply in replies)
+    whole.reasoning_content = "".join(reply.reasoning_content for reply in replies)
+    del whole.tool_calls[:]
+    pieces = (piece for reply in replies for piece in reply.tool_calls)
+    for _, (first, *rest) in groupby(pieces, lambda piece: piece.index):
+        whole.tool_calls.append(first)
+        whole.tool_calls[-1].arguments += "".join(piece.arguments for piece in rest)
     return whole

@@ -21,6 +21,7 @@ from quant.inputs.tokenizer_config import assemble
 from quant.sources.source import read_json
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 # For each role, the shortest chat that templates accept it in.
 _PROBES = {
     "user": ("user",),
@@ -38,6 +39,7 @@ class TokenizerFiles:
     chat_template: str | None = field(repr=False)
     end_token: int | None = None
     split_special_tokens: bool = False  # In a text, they are spelled out as ordinary tokens.
+    tool_template: str | None = field(default=None, repr=False)  # For a chat that has tools.
 
     @classmethod
     def read(cls, folder: Path, chat_template: str | None = None) -> Self:
@@ -49,18 +51,20 @@ class TokenizerFiles:
             )
         try:
             backend, special, settings = assemble(folder)
-            template = read_template_setting(chat_template) or _own_template(folder, settings)
+            given = read_template_setting(chat_template)
+            templates = {"default": given} if given else _own_templates(folder, settings)
         except ModelError:
             raise
         except Exception as error:  # `tokenizers` raises plain Exception.
             raise ModelError(
                 f"The tokenizer in {folder} cannot be read ({error}). Download it again."
             ) from error
-        if template is not None:
-            _compile(template)
+        template, tool_template = templates.get("default"), templates.get("tool_use")
+        for each in filter(None, [template, tool_template]):
+            _compile(each)
         end_token = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
         split = bool(settings.get("split_special_tokens"))
-        return cls(backend.to_str(), special, template, end_token, split)
+        return cls(backend.to_str(), special, template, end_token, split, tool_template)
 
 
 def is_template(setting: str) -> bool:
@@ -80,17 +84,19 @@ def read_template_setting(setting: str | None) -> str | None:
         ) from None
 
 
-def _own_template(folder: Path, config: dict[str, Any]) -> str | None:
+def _own_templates(folder: Path, config: dict[str, Any]) -> dict[str, str | None]:
+    """By their names."""
     if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8-sig")
+        paths = {"default": path, "tool_use": folder / _TOOL_TEMPLATE_FILE}
+        return {name: each.read_text("utf-8-sig") for name, each in paths.items() if each.is_file()}
     template = config.get("chat_template")
     for file in "chat_template.json", "processor_config.json":  # As multimodal models have it.
         template = template or (read_json(folder / file) or {}).get("chat_template")
     if isinstance(template, dict):
-        return template.get("default")
+        return template
     if isinstance(template, list):
-        return next((named["template"] for named in template if named["name"] == "default"), None)
-    return template
+        return {named["name"]: named["template"] for named in template}
+    return {"default": template}
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -155,7 +161,9 @@ class Tokenizer:
         backend.no_padding()
         backend.encode_special_tokens = files.split_special_tokens
         self._special_tokens = files.special_tokens
+        self.chat_template = files.chat_template
         self._template = _compile(files.chat_template) if files.chat_template else None
+        self._tool_template = _compile(files.tool_template) if files.tool_template else None
 
         vocabulary = backend.get_vocab()
         #: No token stands for more characters, which bounds a text's tokens before encoding it.
@@ -177,9 +185,18 @@ class Tokenizer:
             raise InputError(f"character {error.start} is half of a surrogate pair") from None
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids` as a whole text, without special tokens."""
-        return self._backend.decode([id for id in ids if id not in self.special_ids])
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """The text of `ids` as a whole text."""
+        skipped = self.special_ids if skip_special_tokens else ()
+        kept = [id for id in ids if id not in skipped]
+        return self._backend.decode_batch([kept], skip_special_tokens)[0]  # It frees the GIL.
+
+    def token_id(self, name: str) -> int | None:
+        return self._backend.token_to_id(name)
+
+    def token_name(self, id: int) -> str:
+        """As the vocabulary spells it. Empty for an id that only pads the vocabulary."""
+        return self._backend.id_to_token(id) or ""
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **arguments: Any) -> str:
         """The prompt for the assistant's next turn. `arguments` are the template's variables."""
@@ -191,10 +208,11 @@ class Tokenizer:
         return self._render(_with_parts(messages, self._roles_with_parts), arguments)
 
     def _render(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
-        assert self._template is not None
+        template = (self._tool_template if arguments.get("tools") else None) or self._template
+        assert template is not None
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(
+            return template.render(
                 {**defaults, **self._special_tokens, **arguments, "messages": messages}
             )
         except Exception as error:  # A template is a program, and can fail in any way.

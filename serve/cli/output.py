@@ -58,9 +58,15 @@ def show_embedding(file: Path, embedding: pb.Embedding) -> None:
 
 
 def show_stream(replies: Iterable[pb.GenerateResponse]) -> None:
-    """A pipe gets the text exactly, with one newline after it."""
-    on_terminal = sys.stdout.isatty()
+    """A pipe gets the text exactly, with one newline after it. Thinking goes to stderr."""
+    on_terminal, is_thinking = sys.stdout.isatty(), False
     for reply in replies:
+        if reply.reasoning_content:
+            print(harmless(reply.reasoning_content), end="", flush=True, file=sys.stderr)
+            is_thinking = True
+        if is_thinking and (reply.text or reply.finish_reason):
+            print("\n", file=sys.stderr)
+            is_thinking = False
         print(harmless(reply.text) if on_terminal else reply.text, end="", flush=True)
     print()
     if on_terminal and reply.finish_reason == "length":

@@ -155,6 +155,10 @@ def generate(
     repetition_penalty: float | None = None,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string. Repeatable.")] = None,
+    json_schema: Annotated[str | None, typer.Option(help="A schema that the answer fits.")] = None,
+    regex: Annotated[str | None, typer.Option(help="A pattern that the answer matches.")] = None,
+    choice: Annotated[list[str] | None, typer.Option(help="An allowed answer. Repeatable.")] = None,
+    reasoning_effort: Annotated[str | None, typer.Option(help="From none to max.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Stream the answer to a prompt: as a chat if the model has a template, else a continuation."""
@@ -178,6 +182,10 @@ def generate(
         "repetition_penalty": repetition_penalty,
         "seed": seed,
         "stop": stop,
+        "json_schema": json_schema,
+        "regex": regex,
+        "choice": choice,
+        "reasoning_effort": reasoning_effort,
     }
     if as_json:
         output.show_json(output.plain(client.generate(request, **options)))

@@ -1,6 +1,7 @@
 """One admitted request: what it holds, what it can ask of its model, and where its time went."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from quant.inputs.images import NeedsMemory, Preprocessing, decode_image
-from quant.inputs.tokenizer import Tokenizer
+from quant.inputs.tokenizer import Tokenizer, TokenizerFiles
 from quant.system import usable_cpus
 from serve.engines.cards import TextInput
 from serve.engines.messages import Row, TextRequest, TextUpdate
@@ -18,6 +19,8 @@ from serve.errors import TooLarge
 from serve.frontend.admission import Admission
 from serve.frontend.catalog import ServedModel
 from serve.metrics.requests import ModelSeries, Protocol
+from serve.settings import ModelSettings
+from serve.tasks.chat.dialect import Dialect
 from serve.tasks.context import Timing
 from serve.tasks.validation import blaming, weighed_json
 
@@ -28,6 +31,8 @@ _INLINE_COPY_BYTES = 4 << 20
 _FREE_SCRATCH_BYTES = 16 << 20
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +56,21 @@ class Preprocessor:
         # At least two, so that one huge photo does not hold up the small ones.
         self.threads = min(max(usable_cpus() // 2, 2), 8)
         self.pool = ThreadPoolExecutor(self.threads, thread_name_prefix="decode")
+        self.grammar_pool = ThreadPoolExecutor(self.threads, thread_name_prefix="grammar")
         if text := model.card.get(TextInput):
             # Built now, or the first request would wait for it.
-            self.tokenizer = self.pool.submit(Tokenizer, text.tokenizer)
+            self.text = self.pool.submit(_read_text_files, text.tokenizer, model.settings)
+
+
+def _read_text_files(files: TokenizerFiles, settings: ModelSettings) -> tuple[Tokenizer, Dialect]:
+    tokenizer = Tokenizer(files)
+    dialect = Dialect(tokenizer, settings.tool_call_parser, settings.reasoning_parser)
+    if files.chat_template:
+        parsers = (
+            each.name if each else "none" for each in (dialect.tool_format, dialect.thinking)
+        )
+        log.info("%s: tool_call_parser is %s, and reasoning_parser is %s", settings.name, *parsers)
+    return tokenizer, dialect
 
 
 class Call:
@@ -106,10 +123,10 @@ class Call:
         self._admission.release(self._requests, self._bytes)
 
     async def tokenizer(self) -> Tokenizer:
-        building = self._preprocessor.tokenizer
-        if not building.done():
-            await asyncio.shield(asyncio.wrap_future(building))
-        return building.result()
+        return (await self._text_files())[0]
+
+    async def dialect(self) -> Dialect:
+        return (await self._text_files())[1]
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
@@ -122,6 +139,11 @@ class Call:
     async def decode(self, work: Callable[[], T]) -> T:
         with self.decoding():
             return await self._in_thread(work)
+
+    async def compile(self, work: Callable[[], T]) -> T:
+        with self.decoding():
+            pool = self._preprocessor.grammar_pool
+            return await asyncio.get_running_loop().run_in_executor(pool, work)
 
     async def offload(self, work: Callable[[], T], size: int, only_copies: bool = False) -> T:
         few = _INLINE_COPY_BYTES if only_copies else _INLINE_BYTES
@@ -161,6 +183,12 @@ class Call:
                         row = await self._with_scratch(partial(job, row), row, what)
                     rows.append(row)
         return rows
+
+    async def _text_files(self) -> tuple[Tokenizer, Dialect]:
+        building = self._preprocessor.text
+        if not building.done():
+            await asyncio.shield(asyncio.wrap_future(building))
+        return building.result()
 
     def _check_fits(self, size: int, what: str) -> None:
         if (total := self._bytes + size) > (limit := self._admission.max_bytes):

@@ -33,6 +33,8 @@ class ModelSeries:
     inter_token: Histogram
     prompt_tokens: Counter
     generated_tokens: Counter
+    reasoning_tokens: Counter
+    tool_calls: Counter
     admitted_requests: Gauge
     admitted_requests_limit: Gauge
     admitted_bytes: Gauge
@@ -61,6 +63,8 @@ class RequestMetrics:
             seconds("inter_token", "From one token of a text to the next."),
             counter("prompt_tokens", "Prompt tokens of the texts that have started."),
             counter("generated_tokens", "Generated tokens that were passed on to clients."),
+            counter("reasoning_tokens", "Those of them that were thinking."),
+            counter("tool_calls", "Tool calls that were passed on to clients."),
             gauge("admitted_requests", "Requests that wait or run."),
             gauge("admitted_requests_limit", "How many may, before the rest are refused."),
             gauge("admitted_bytes", "Bytes that waiting and running requests hold."),

@@ -25,13 +25,15 @@ _sym_db = _symbol_database.Default()
 
 
 from serve.stubs import POOL as _POOL
-DESCRIPTOR = _POOL.AddSerializedFile(b'\n\x1bserve/stubs/warmserve.proto\x12\x0cwarmserve.v1\"r\n\tReplyInfo\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x15\n\rqueue_seconds\x18\x03 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x04 \x01(\x01\x12\x12\n\nbatch_size\x18\x05 \x01(\r\"S\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\r\n\x05top_k\x18\x04 \x01(\r\"N\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\x12\r\n\x05logit\x18\x04 \x01(\x02\"?\n\x0e\x43lassification\x12-\n\x0bpredictions\x18\x01 \x03(\x0b\x32\x18.warmserve.v1.Prediction\"h\n\x10\x43lassifyResponse\x12-\n\x07results\x18\x01 \x03(\x0b\x32\x1c.warmserve.v1.Classification\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\"T\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\x11\n\tnormalize\x18\x04 \x01(\x08\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"c\n\rEmbedResponse\x12+\n\nembeddings\x18\x01 \x03(\x0b\x32\x17.warmserve.v1.Embedding\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xf6\x03\n\x12SamplingParameters\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x04H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x12\n\nignore_eos\x18\n \x01(\x08\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x08\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0c \x01(\x05H\t\x88\x01\x01\x12\x12\n\x05min_p\x18\r \x01(\x01H\n\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seedB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x08\n\x06_min_p\"\xd8\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12+\n\x08messages\x18\x04 \x03(\x0b\x32\x19.warmserve.v1.ChatMessage\x12\x15\n\rprompt_tokens\x18\x05 \x03(\r\x12\x32\n\x08sampling\x18\x06 \x01(\x0b\x32 .warmserve.v1.SamplingParameters\x12\x1a\n\x12template_arguments\x18\x07 \x01(\t\"f\n\x0cTokenLogprob\x12\r\n\x05token\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\"O\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x18\n\x10generated_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xf5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\x12\x33\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12\"\n\x05usage\x18\x06 \x01(\x0b\x32\x13.warmserve.v1.Usage\x12%\n\x04info\x18\x07 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\"\x0f\n\rStatusRequest\"J\n\tRecompile\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\r\n\x05guard\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x01(\t\"\xea\x02\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0f\n\x07node_id\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x07 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x08 \x01(\t\x12\x17\n\x0finstruction_set\x18\t \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\n \x01(\t\x12\x0f\n\x07threads\x18\x0b \x01(\r\x12\x14\n\x0cweight_bytes\x18\x0c \x01(\x04\x12\x16\n\x0ekv_cache_bytes\x18\r \x01(\x04\x12\x0e\n\x06warmed\x18\x0e \x01(\r\x12\x0f\n\x07\x62uckets\x18\x0f \x01(\r\x12+\n\nrecompiles\x18\x10 \x03(\x0b\x32\x17.warmserve.v1.Recompile\x12\x0f\n\x07message\x18\x11 \x01(\t\x12\x11\n\tprocessor\x18\x12 \x01(\t\"\xc1\x02\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06scheme\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\r\x12\x17\n\x0freplicas_wanted\x18\x07 \x01(\r\x12-\n\x08replicas\x18\x08 \x03(\x0b\x32\x1b.warmserve.v1.ReplicaStatus\x12\x0f\n\x07message\x18\t \x01(\t\x12\x11\n\tmax_batch\x18\n \x01(\r\x12\x13\n\x0bmax_context\x18\x0b \x01(\r\x12\x12\n\nvocab_size\x18\x0c \x01(\r\x12\x19\n\x11has_chat_template\x18\r \x01(\x08\x12\x17\n\x0fstream_interval\x18\x0e \x01(\x01\x12\r\n\x05tasks\x18\x0f \x03(\t\"N\n\x0eStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.warmserve.v1.ModelStatus\x12\x11\n\thttp_port\x18\x02 \x01(\r\"<\n\x0bLoadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07options\x18\x03 \x01(\t\"\x0e\n\x0cLoadResponse\"\x1d\n\rUnloadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x10\n\x0eUnloadResponse\".\n\x0cScaleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\x0f\n\rScaleResponse2\xe5\x01\n\tInference\x12I\n\x08\x43lassify\x12\x1d.warmserve.v1.ClassifyRequest\x1a\x1e.warmserve.v1.ClassifyResponse\x12@\n\x05\x45mbed\x12\x1a.warmserve.v1.EmbedRequest\x1a\x1b.warmserve.v1.EmbedResponse\x12K\n\x08Generate\x12\x1d.warmserve.v1.GenerateRequest\x1a\x1e.warmserve.v1.GenerateResponse0\x01\x32\x92\x02\n\x05\x41\x64min\x12\x43\n\x06Status\x12\x1b.warmserve.v1.StatusRequest\x1a\x1c.warmserve.v1.StatusResponse\x12=\n\x04Load\x12\x19.warmserve.v1.LoadRequest\x1a\x1a.warmserve.v1.LoadResponse\x12\x43\n\x06Unload\x12\x1b.warmserve.v1.UnloadRequest\x1a\x1c.warmserve.v1.UnloadResponse\x12@\n\x05Scale\x12\x1a.warmserve.v1.ScaleRequest\x1a\x1b.warmserve.v1.ScaleResponseb\x06proto3')
+DESCRIPTOR = _POOL.AddSerializedFile(b'\n\x1bserve/stubs/warmserve.proto\x12\x0cwarmserve.v1\"r\n\tReplyInfo\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x15\n\rqueue_seconds\x18\x03 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x04 \x01(\x01\x12\x12\n\nbatch_size\x18\x05 \x01(\r\"S\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\r\n\x05top_k\x18\x04 \x01(\r\"N\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\x12\r\n\x05logit\x18\x04 \x01(\x02\"?\n\x0e\x43lassification\x12-\n\x0bpredictions\x18\x01 \x03(\x0b\x32\x18.warmserve.v1.Prediction\"h\n\x10\x43lassifyResponse\x12-\n\x07results\x18\x01 \x03(\x0b\x32\x1c.warmserve.v1.Classification\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\"T\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\x11\n\tnormalize\x18\x04 \x01(\x08\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"c\n\rEmbedResponse\x12+\n\nembeddings\x18\x01 \x03(\x0b\x32\x17.warmserve.v1.Embedding\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\"\x97\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x19\n\x11reasoning_content\x18\x04 \x01(\t\x12*\n\ntool_calls\x18\x05 \x03(\x0b\x32\x16.warmserve.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"\xf7\x05\n\x12SamplingParameters\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x04H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x12\n\nignore_eos\x18\n \x01(\x08\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x08\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0c \x01(\x05H\t\x88\x01\x01\x12\x12\n\x05min_p\x18\r \x01(\x01H\n\x88\x01\x01\x12\x43\n\nlogit_bias\x18\x0e \x03(\x0b\x32/.warmserve.v1.SamplingParameters.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0f \x01(\r\x12\x16\n\x0estop_token_ids\x18\x10 \x03(\r\x12\"\n\x1ainclude_stop_str_in_output\x18\x11 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x0b\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seedB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x08\n\x06_min_pB\x16\n\x14_skip_special_tokens\"\xe7\x04\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12+\n\x08messages\x18\x04 \x03(\x0b\x32\x19.warmserve.v1.ChatMessage\x12\x15\n\rprompt_tokens\x18\x05 \x03(\r\x12\x32\n\x08sampling\x18\x06 \x01(\x0b\x32 .warmserve.v1.SamplingParameters\x12\x1a\n\x12template_arguments\x18\x07 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x08 \x01(\x08H\x00\x88\x01\x01\x12!\n\x05tools\x18\t \x03(\x0b\x32\x12.warmserve.v1.Tool\x12\x13\n\x0btool_choice\x18\n \x01(\t\x12\x11\n\ttool_name\x18\x0b \x01(\t\x12 \n\x13parallel_tool_calls\x18\x0c \x01(\x08H\x01\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\r \x01(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x0e \x01(\x08H\x02\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x0f \x01(\x08\x12\x13\n\x0bjson_schema\x18\x10 \x01(\t\x12\x13\n\x0bjson_object\x18\x11 \x01(\x08\x12\r\n\x05regex\x18\x12 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x13 \x03(\t\x12\x0f\n\x07grammar\x18\x14 \x01(\tB\x15\n\x13_add_special_tokensB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"f\n\x0cTokenLogprob\x12\r\n\x05token\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\"i\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x18\n\x10generated_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"\xbc\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\x12\x33\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x1a.warmserve.v1.TokenLogprob\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12\"\n\x05usage\x18\x06 \x01(\x0b\x32\x13.warmserve.v1.Usage\x12%\n\x04info\x18\x07 \x01(\x0b\x32\x17.warmserve.v1.ReplyInfo\x12\x19\n\x11reasoning_content\x18\x08 \x01(\t\x12*\n\ntool_calls\x18\t \x03(\x0b\x32\x16.warmserve.v1.ToolCall\"\\\n\x0fTokenizeRequest\x12.\n\x07request\x18\x01 \x01(\x0b\x32\x1d.warmserve.v1.GenerateRequest\x12\x19\n\x11return_token_strs\x18\x02 \x01(\x08\"K\n\x10TokenizeResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x12\n\ntoken_strs\x18\x02 \x03(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r\"F\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"J\n\tRecompile\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\r\n\x05guard\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x01(\t\"\xea\x02\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0f\n\x07node_id\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x07 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x08 \x01(\t\x12\x17\n\x0finstruction_set\x18\t \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\n \x01(\t\x12\x0f\n\x07threads\x18\x0b \x01(\r\x12\x14\n\x0cweight_bytes\x18\x0c \x01(\x04\x12\x16\n\x0ekv_cache_bytes\x18\r \x01(\x04\x12\x0e\n\x06warmed\x18\x0e \x01(\r\x12\x0f\n\x07\x62uckets\x18\x0f \x01(\r\x12+\n\nrecompiles\x18\x10 \x03(\x0b\x32\x17.warmserve.v1.Recompile\x12\x0f\n\x07message\x18\x11 \x01(\t\x12\x11\n\tprocessor\x18\x12 \x01(\t\"\xc1\x02\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06scheme\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\r\x12\x17\n\x0freplicas_wanted\x18\x07 \x01(\r\x12-\n\x08replicas\x18\x08 \x03(\x0b\x32\x1b.warmserve.v1.ReplicaStatus\x12\x0f\n\x07message\x18\t \x01(\t\x12\x11\n\tmax_batch\x18\n \x01(\r\x12\x13\n\x0bmax_context\x18\x0b \x01(\r\x12\x12\n\nvocab_size\x18\x0c \x01(\r\x12\x19\n\x11has_chat_template\x18\r \x01(\x08\x12\x17\n\x0fstream_interval\x18\x0e \x01(\x01\x12\r\n\x05tasks\x18\x0f \x03(\t\"N\n\x0eStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.warmserve.v1.ModelStatus\x12\x11\n\thttp_port\x18\x02 \x01(\r\"<\n\x0bLoadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07options\x18\x03 \x01(\t\"\x0e\n\x0cLoadResponse\"\x1d\n\rUnloadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x10\n\x0eUnloadResponse\".\n\x0cScaleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\x0f\n\rScaleResponse2\x81\x03\n\tInference\x12I\n\x08\x43lassify\x12\x1d.warmserve.v1.ClassifyRequest\x1a\x1e.warmserve.v1.ClassifyResponse\x12@\n\x05\x45mbed\x12\x1a.warmserve.v1.EmbedRequest\x1a\x1b.warmserve.v1.EmbedResponse\x12K\n\x08Generate\x12\x1d.warmserve.v1.GenerateRequest\x1a\x1e.warmserve.v1.GenerateResponse0\x01\x12I\n\x08Tokenize\x12\x1d.warmserve.v1.TokenizeRequest\x1a\x1e.warmserve.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.warmserve.v1.DetokenizeRequest\x1a .warmserve.v1.DetokenizeResponse2\x92\x02\n\x05\x41\x64min\x12\x43\n\x06Status\x12\x1b.warmserve.v1.StatusRequest\x1a\x1c.warmserve.v1.StatusResponse\x12=\n\x04Load\x12\x19.warmserve.v1.LoadRequest\x1a\x1a.warmserve.v1.LoadResponse\x12\x43\n\x06Unload\x12\x1b.warmserve.v1.UnloadRequest\x1a\x1c.warmserve.v1.UnloadResponse\x12@\n\x05Scale\x12\x1a.warmserve.v1.ScaleRequest\x1a\x1b.warmserve.v1.ScaleResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'serve.stubs.warmserve_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SAMPLINGPARAMETERS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLINGPARAMETERS_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_REPLYINFO']._serialized_start=45
   _globals['_REPLYINFO']._serialized_end=159
   _globals['_CLASSIFYREQUEST']._serialized_start=161
@@ -48,42 +50,56 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EMBEDDING']._serialized_end=610
   _globals['_EMBEDRESPONSE']._serialized_start=612
   _globals['_EMBEDRESPONSE']._serialized_end=711
-  _globals['_CHATMESSAGE']._serialized_start=713
-  _globals['_CHATMESSAGE']._serialized_end=757
-  _globals['_SAMPLINGPARAMETERS']._serialized_start=760
-  _globals['_SAMPLINGPARAMETERS']._serialized_end=1262
-  _globals['_GENERATEREQUEST']._serialized_start=1265
-  _globals['_GENERATEREQUEST']._serialized_end=1481
-  _globals['_TOKENLOGPROB']._serialized_start=1483
-  _globals['_TOKENLOGPROB']._serialized_end=1585
-  _globals['_USAGE']._serialized_start=1587
-  _globals['_USAGE']._serialized_end=1666
-  _globals['_GENERATERESPONSE']._serialized_start=1669
-  _globals['_GENERATERESPONSE']._serialized_end=1914
-  _globals['_STATUSREQUEST']._serialized_start=1916
-  _globals['_STATUSREQUEST']._serialized_end=1931
-  _globals['_RECOMPILE']._serialized_start=1933
-  _globals['_RECOMPILE']._serialized_end=2007
-  _globals['_REPLICASTATUS']._serialized_start=2010
-  _globals['_REPLICASTATUS']._serialized_end=2372
-  _globals['_MODELSTATUS']._serialized_start=2375
-  _globals['_MODELSTATUS']._serialized_end=2696
-  _globals['_STATUSRESPONSE']._serialized_start=2698
-  _globals['_STATUSRESPONSE']._serialized_end=2776
-  _globals['_LOADREQUEST']._serialized_start=2778
-  _globals['_LOADREQUEST']._serialized_end=2838
-  _globals['_LOADRESPONSE']._serialized_start=2840
-  _globals['_LOADRESPONSE']._serialized_end=2854
-  _globals['_UNLOADREQUEST']._serialized_start=2856
-  _globals['_UNLOADREQUEST']._serialized_end=2885
-  _globals['_UNLOADRESPONSE']._serialized_start=2887
-  _globals['_UNLOADRESPONSE']._serialized_end=2903
-  _globals['_SCALEREQUEST']._serialized_start=2905
-  _globals['_SCALEREQUEST']._serialized_end=2951
-  _globals['_SCALERESPONSE']._serialized_start=2953
-  _globals['_SCALERESPONSE']._serialized_end=2968
-  _globals['_INFERENCE']._serialized_start=2971
-  _globals['_INFERENCE']._serialized_end=3200
-  _globals['_ADMIN']._serialized_start=3203
-  _globals['_ADMIN']._serialized_end=3477
+  _globals['_TOOL']._serialized_start=713
+  _globals['_TOOL']._serialized_end=790
+  _globals['_TOOLCALL']._serialized_start=792
+  _globals['_TOOLCALL']._serialized_end=862
+  _globals['_CHATMESSAGE']._serialized_start=865
+  _globals['_CHATMESSAGE']._serialized_end=1016
+  _globals['_SAMPLINGPARAMETERS']._serialized_start=1019
+  _globals['_SAMPLINGPARAMETERS']._serialized_end=1778
+  _globals['_SAMPLINGPARAMETERS_LOGITBIASENTRY']._serialized_start=1537
+  _globals['_SAMPLINGPARAMETERS_LOGITBIASENTRY']._serialized_end=1585
+  _globals['_GENERATEREQUEST']._serialized_start=1781
+  _globals['_GENERATEREQUEST']._serialized_end=2396
+  _globals['_TOKENLOGPROB']._serialized_start=2398
+  _globals['_TOKENLOGPROB']._serialized_end=2500
+  _globals['_USAGE']._serialized_start=2502
+  _globals['_USAGE']._serialized_end=2607
+  _globals['_GENERATERESPONSE']._serialized_start=2610
+  _globals['_GENERATERESPONSE']._serialized_end=2926
+  _globals['_TOKENIZEREQUEST']._serialized_start=2928
+  _globals['_TOKENIZEREQUEST']._serialized_end=3020
+  _globals['_TOKENIZERESPONSE']._serialized_start=3022
+  _globals['_TOKENIZERESPONSE']._serialized_end=3097
+  _globals['_DETOKENIZEREQUEST']._serialized_start=3099
+  _globals['_DETOKENIZEREQUEST']._serialized_end=3169
+  _globals['_DETOKENIZERESPONSE']._serialized_start=3171
+  _globals['_DETOKENIZERESPONSE']._serialized_end=3205
+  _globals['_STATUSREQUEST']._serialized_start=3207
+  _globals['_STATUSREQUEST']._serialized_end=3222
+  _globals['_RECOMPILE']._serialized_start=3224
+  _globals['_RECOMPILE']._serialized_end=3298
+  _globals['_REPLICASTATUS']._serialized_start=3301
+  _globals['_REPLICASTATUS']._serialized_end=3663
+  _globals['_MODELSTATUS']._serialized_start=3666
+  _globals['_MODELSTATUS']._serialized_end=3987
+  _globals['_STATUSRESPONSE']._serialized_start=3989
+  _globals['_STATUSRESPONSE']._serialized_end=4067
+  _globals['_LOADREQUEST']._serialized_start=4069
+  _globals['_LOADREQUEST']._serialized_end=4129
+  _globals['_LOADRESPONSE']._serialized_start=4131
+  _globals['_LOADRESPONSE']._serialized_end=4145
+  _globals['_UNLOADREQUEST']._serialized_start=4147
+  _globals['_UNLOADREQUEST']._serialized_end=4176
+  _globals['_UNLOADRESPONSE']._serialized_start=4178
+  _globals['_UNLOADRESPONSE']._serialized_end=4194
+  _globals['_SCALEREQUEST']._serialized_start=4196
+  _globals['_SCALEREQUEST']._serialized_end=4242
+  _globals['_SCALERESPONSE']._serialized_start=4244
+  _globals['_SCALERESPONSE']._serialized_end=4259
+  _globals['_INFERENCE']._serialized_start=4262
+  _globals['_INFERENCE']._serialized_end=4647
+  _globals['_ADMIN']._serialized_start=4650
+  _globals['_ADMIN']._serialized_end=4924
 # @@protoc_insertion_point(module_scope)

@@ -49,6 +49,16 @@ class InferenceStub:
                 request_serializer=serve_dot_stubs_dot_warmserve__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=serve_dot_stubs_dot_warmserve__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/warmserve.v1.Inference/Tokenize',
+                request_serializer=serve_dot_stubs_dot_warmserve__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=serve_dot_stubs_dot_warmserve__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/warmserve.v1.Inference/Detokenize',
+                request_serializer=serve_dot_stubs_dot_warmserve__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=serve_dot_stubs_dot_warmserve__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -73,6 +83,18 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -90,6 +112,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=serve_dot_stubs_dot_warmserve__pb2.GenerateRequest.FromString,
                     response_serializer=serve_dot_stubs_dot_warmserve__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=serve_dot_stubs_dot_warmserve__pb2.TokenizeRequest.FromString,
+                    response_serializer=serve_dot_stubs_dot_warmserve__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=serve_dot_stubs_dot_warmserve__pb2.DetokenizeRequest.FromString,
+                    response_serializer=serve_dot_stubs_dot_warmserve__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -173,6 +205,60 @@ class Inference:
             '/warmserve.v1.Inference/Generate',
             serve_dot_stubs_dot_warmserve__pb2.GenerateRequest.SerializeToString,
             serve_dot_stubs_dot_warmserve__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmserve.v1.Inference/Tokenize',
+            serve_dot_stubs_dot_warmserve__pb2.TokenizeRequest.SerializeToString,
+            serve_dot_stubs_dot_warmserve__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmserve.v1.Inference/Detokenize',
+            serve_dot_stubs_dot_warmserve__pb2.DetokenizeRequest.SerializeToString,
+            serve_dot_stubs_dot_warmserve__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,8 @@ class InferenceStub:
     Embed: _grpc.UnaryUnaryMultiCallable[_warmserve_pb2.EmbedRequest, _warmserve_pb2.EmbedResponse]
     Generate: _grpc.UnaryStreamMultiCallable[_warmserve_pb2.GenerateRequest, _warmserve_pb2.GenerateResponse]
     """Streams a text. The last reply has a finish reason, the usage and the info."""
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_warmserve_pb2.TokenizeRequest, _warmserve_pb2.TokenizeResponse]
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_warmserve_pb2.DetokenizeRequest, _warmserve_pb2.DetokenizeResponse]
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -48,6 +50,8 @@ class InferenceAsyncStub(InferenceStub):
     Embed: _aio.UnaryUnaryMultiCallable[_warmserve_pb2.EmbedRequest, _warmserve_pb2.EmbedResponse]  # type: ignore[assignment]
     Generate: _aio.UnaryStreamMultiCallable[_warmserve_pb2.GenerateRequest, _warmserve_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams a text. The last reply has a finish reason, the usage and the info."""
+    Tokenize: _aio.UnaryUnaryMultiCallable[_warmserve_pb2.TokenizeRequest, _warmserve_pb2.TokenizeResponse]  # type: ignore[assignment]
+    Detokenize: _aio.UnaryUnaryMultiCallable[_warmserve_pb2.DetokenizeRequest, _warmserve_pb2.DetokenizeResponse]  # type: ignore[assignment]
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -71,6 +75,20 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_warmserve_pb2.GenerateResponse], _abc.AsyncIterator[_warmserve_pb2.GenerateResponse]]:
         """Streams a text. The last reply has a finish reason, the usage and the info."""
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _warmserve_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmserve_pb2.TokenizeResponse, _abc.Awaitable[_warmserve_pb2.TokenizeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _warmserve_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmserve_pb2.DetokenizeResponse, _abc.Awaitable[_warmserve_pb2.DetokenizeResponse]]: ...
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

@@ -10,6 +10,7 @@ from quant.inputs.tokenizer import Tokenizer
 from serve.engines.cards import Card
 from serve.engines.messages import Row, TextRequest, TextUpdate
 from serve.metrics.requests import ModelSeries
+from serve.tasks.chat.dialect import Dialect
 
 T = TypeVar("T")
 
@@ -54,12 +55,17 @@ class Context(Protocol):
     async def decode(self, work: Callable[[], T]) -> T:
         """Does work that is too slow for the event loop, as part of the decode stage."""
 
+    async def compile(self, work: Callable[[], T]) -> T:
+        """As `decode`, for grammars. They have threads of their own, so they delay no prompt."""
+
     async def decode_images(
         self, field: str, files: Sequence[bytes], preprocessing: Preprocessing
     ) -> list[Row]:
         """A row for each file. Errors call the files `field`."""
 
     async def tokenizer(self) -> Tokenizer: ...
+
+    async def dialect(self) -> Dialect: ...
 
     async def encode(self, rows: Sequence[Row]) -> list[Row]:
         """The encode engine's outputs for rows that have been validated."""

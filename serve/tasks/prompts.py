@@ -1,15 +1,20 @@
-"""A text, a chat or token ids, into tokens that fit the model."""
+"""A text, a chat or token ids, into what the engine starts from: tokens, and perhaps a grammar."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from quant.inputs.tokenizer import Tokenizer
+from serve import grammars
 from serve.engines.cards import TextInput
+from serve.errors import InvalidArgument
+from serve.tasks.chat.formats import Syntax
+from serve.tasks.chat.grammar import answer_grammar, check_each
+from serve.tasks.chat.request import Chat
+from serve.tasks.constraints import Constraint
 from serve.tasks.context import Context
-from serve.tasks.validation import ContextLengthExceeded, InvalidField, blaming, brief
+from serve.tasks.validation import ContextLengthExceeded, InvalidField, blaming, check_token_ids
 
-MAX_MESSAGES = 10_000
 _TOKEN_BYTES = 40
 # Ordinary text has fewer characters in a token than this.
 _CHARACTERS_PER_TOKEN = 8
@@ -17,21 +22,53 @@ _PIECE_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Chat:
-    messages: Sequence[dict[str, str]]
-    template_arguments: dict[str, Any]
+class Input:
+    """A prompt as the request has it."""
+
+    field: str  # What errors call it.
+    value: str | Chat | Sequence[int]
+    add_special_tokens: bool | None = None
+
+    @property
+    def wants_special_tokens(self) -> bool:
+        """By default a text gets them, such as BOS. A chat's template writes them itself."""
+        given = self.add_special_tokens
+        return isinstance(self.value, str) if given is None else given
 
 
-Prompt = str | Chat | Sequence[int]
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    grammar: str | None = None
+    syntax: Syntax | None = None  # Of the answer to a chat.
 
 
-async def tokenize(call: Context, field: str, prompt: Prompt) -> list[int]:
-    """Token ids that the model can take. Errors call the prompt `field`."""
-    limits, tokenizer = call.card[TextInput], await call.tokenizer()
-    if isinstance(prompt, str | Chat):
-        tokens: Sequence[int] = await call.decode(lambda: _encode(field, prompt, tokenizer, limits))
+async def prepare(call: Context, input: Input, constraint: Constraint | None = None) -> Prompt:
+    """Token ids that the model can take, and a grammar that compiles."""
+    limits, tokenizer, value = call.card[TextInput], await call.tokenizer(), input.value
+    dialect = await call.dialect()
+
+    def encode(value: str | Chat) -> tuple[Sequence[int], Syntax | None]:
+        with blaming(input.field):
+            if isinstance(value, str):
+                return _encode(input, value, tokenizer, limits), None
+            text = dialect.render(value)
+            syntax = dialect.syntax(value, text, is_structured=constraint is not None)
+            return _encode(input, text, tokenizer, limits), syntax
+
+    if isinstance(value, str | Chat):
+        tokens, syntax = await call.decode(partial(encode, value))
     else:
-        tokens = prompt
+        tokens, syntax = value, None
+    _check(input.field, tokens, limits)
+    call.reserve(size=len(tokens) * _TOKEN_BYTES, what="its tokens")
+    grammar = None
+    if constraint or (syntax and syntax.enforces_calls):
+        grammar = await call.compile(partial(_grammar, constraint, syntax))
+    return Prompt(list(tokens), grammar, syntax)
+
+
+def _check(field: str, tokens: Sequence[int], limits: TextInput) -> None:
     if not tokens:
         raise InvalidField(field, "is empty")
     if len(tokens) >= limits.max_context:
@@ -40,29 +77,30 @@ async def tokenize(call: Context, field: str, prompt: Prompt) -> list[int]:
             f"has {len(tokens)} tokens, and the context of {limits.max_context} must hold them "
             "and at least one more",
         )
-    for extreme in min(tokens), max(tokens):
-        if not 0 <= extreme < limits.vocab_size:
-            raise InvalidField(
-                field, f"has the token id {brief(extreme)}, outside 0 to {limits.vocab_size - 1}"
-            )
-    call.reserve(size=len(tokens) * _TOKEN_BYTES, what="its tokens")
-    return list(tokens)
+    check_token_ids(field, tokens, limits.vocab_size)
 
 
-def _encode(field: str, prompt: str | Chat, tokenizer: Tokenizer, limits: TextInput) -> list[int]:
-    with blaming(field):
-        if isinstance(prompt, Chat):
-            text = tokenizer.render_chat(prompt.messages, **prompt.template_arguments)
-        else:
-            text = prompt
-        if (at_least := _fewest_tokens(text, tokenizer, limits.max_context)) >= limits.max_context:
-            raise ContextLengthExceeded(
-                field,
-                f"has {len(text)} characters, which are at least {at_least} tokens, and the "
-                f"context is {limits.max_context}",
-            )
-        # A chat template writes BOS itself.
-        return tokenizer.encode(text, isinstance(prompt, str)) if text else []
+def _grammar(constraint: Constraint | None, syntax: Syntax | None) -> str | None:
+    content = constraint.grammar() if constraint else None
+    if syntax is None or (grammar := answer_grammar(syntax, content)) is None:
+        return content
+    with blaming("tools" if syntax.tools or not constraint else constraint.field):
+        try:
+            grammars.check(grammar)
+        except InvalidArgument:
+            check_each(syntax)
+            raise
+    return grammar
+
+
+def _encode(input: Input, text: str, tokenizer: Tokenizer, limits: TextInput) -> list[int]:
+    if (at_least := _fewest_tokens(text, tokenizer, limits.max_context)) >= limits.max_context:
+        raise ContextLengthExceeded(
+            input.field,
+            f"has {len(text)} characters, which are at least {at_least} tokens, and the "
+            f"context is {limits.max_context}",
+        )
+    return tokenizer.encode(text, input.wants_special_tokens) if text else []
 
 
 def _fewest_tokens(text: str, tokenizer: Tokenizer, context: int) -> int:

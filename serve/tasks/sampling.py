@@ -1,25 +1,41 @@
 """The sampling parameters of a text request, checked the same way for every protocol."""
 
 import secrets
+from collections.abc import Sized
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from serve.engines.cards import TextInput
 from serve.engines.messages import Sampling
-from serve.tasks.validation import ContextLengthExceeded, Fields, InvalidField
+from serve.tasks.validation import (
+    ContextLengthExceeded,
+    Fields,
+    InvalidField,
+    check_count,
+    check_token_ids,
+)
 
 DEFAULT_MAX_TOKENS = 256
 MAX_LOGPROBS = 20
+MAX_LOGIT_BIASES = 16_384
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 def _listed(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
+
+
+def _few(biases: Any) -> Any:
+    """Before each is checked, since pydantic would describe all that are wrong."""
+    if isinstance(biases, Sized):
+        check_count("logit_bias", len(biases), "tokens", MAX_LOGIT_BIASES)
+    return biases
 
 
 Stops = Annotated[
@@ -43,22 +59,22 @@ class SamplingFields(Fields):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = Field(default_factory=list)
     ignore_eos: bool = False
-
-
-class SamplingParameters(SamplingFields):
-    logprobs: Alternatives | None = None
-    prompt_logprobs: Alternatives | None = None
-    # vLLM's, which the Open Inference Protocol takes.
+    logit_bias: Annotated[dict[int, Bias], BeforeValidator(_few)] = Field(default_factory=dict)
     min_tokens: int = Field(0, ge=0)
     stop_token_ids: list[NonNegativeInt] = Field([], max_length=MAX_STOPS, fail_fast=True)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
+
+class SamplingParameters(SamplingFields):
+    logprobs: Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None
+
     def of_choice(self, index: int) -> Self:
         """Choice i has the seed plus i, so that seeded choices differ and can be repeated."""
         return self if self.seed is None else self.model_copy(update={"seed": self.seed + index})
 
-    def resolve(self, prompt_tokens: int, text: TextInput) -> Sampling:
+    def resolve(self, prompt_tokens: int, text: TextInput, grammar: str | None = None) -> Sampling:
         """Fills in the defaults, and checks that the prompt and its answer fit the context."""
         room = text.max_context - prompt_tokens
         if self.max_tokens is not None and self.max_tokens > room:
@@ -70,6 +86,7 @@ class SamplingParameters(SamplingFields):
         max_tokens = self.max_tokens or min(DEFAULT_MAX_TOKENS, room)
         if self.min_tokens > max_tokens:
             raise InvalidField("min_tokens", f"{self.min_tokens} is over max_tokens, {max_tokens}")
+        check_token_ids("logit_bias", self.logit_bias, text.vocab_size)
         return Sampling(
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
@@ -85,4 +102,6 @@ class SamplingParameters(SamplingFields):
             min_tokens=self.min_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=self.prompt_logprobs,
+            grammar=grammar,
+            logit_bias=tuple(self.logit_bias.items()),
         )

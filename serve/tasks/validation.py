@@ -2,8 +2,9 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Self
 
 import pydantic
@@ -39,12 +40,14 @@ class ContextLengthExceeded(InvalidField):
 
 
 @contextmanager
-def blaming(field: str) -> Iterator[None]:
-    """Turns quant's InputError into an error about `field`."""
+def blaming(field: str, within: str = "") -> Iterator[None]:
+    """Turns an error that names no field into one about `field`, or about a place `within` it."""
     try:
         yield
-    except InputError as error:
-        raise InvalidField(field, str(error)) from None
+    except InvalidField:
+        raise
+    except (InputError, InvalidArgument) as error:
+        raise InvalidField(field, f"{within}: {error}" if within else str(error)) from None
 
 
 def json_object(field: str, text: str | bytes) -> dict[str, Any]:
@@ -67,6 +70,25 @@ def weighed_json(field: str, text: str | bytes) -> tuple[dict[str, Any], int]:
 def check_count(field: str, count: int, what: str, limit: int) -> None:
     if count > limit:
         raise InvalidField(field, f"has {count} {what}, and the limit is {limit}")
+
+
+def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> None:
+    for extreme in min(tokens, default=0), max(tokens, default=0):
+        if not 0 <= extreme < vocab_size:
+            raise InvalidField(
+                field, f"has the token id {brief(extreme)}, outside 0 to {vocab_size - 1}"
+            )
+
+
+def only(*neutral: Any, problem: str = "is not supported") -> pydantic.AfterValidator:
+    """For a feature that is not supported, but that clients send with a value that turns it off."""
+
+    def check(value: Any) -> Any:
+        if value not in neutral:
+            raise ValueError(problem)
+        return value
+
+    return pydantic.AfterValidator(check)
 
 
 def _weigh_json(field: str, data: bytes) -> int:
@@ -96,7 +118,7 @@ class Fields(pydantic.BaseModel):
     def _trim(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        known = cls.model_fields
+        known = _names(cls)
         given = {name: value for name, value in fields.items() if value is not None}
         # One unknown field makes the error, and pydantic would describe them all.
         unknown = next((name for name in given if name not in known), None)
@@ -113,8 +135,13 @@ class Fields(pydantic.BaseModel):
         if error["type"] == "missing":
             raise InvalidField(field, "is required")
         if error["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(field, cls.model_fields, n=1, cutoff=0.8)
-            hint = f". Did you mean {close[0]}?" if close else ""
+            close = difflib.get_close_matches(field, _names(cls), n=1, cutoff=0.8)
+            hint = f". Did you mean {close[0]}?" if close and len(error["loc"]) == 1 else ""
             raise InvalidField(field, f"is not supported{hint}")
         problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
         raise InvalidField(field, f"{problem} (got {brief(error['input'])})")
+
+
+@cache
+def _names(fields: type[Fields]) -> frozenset[str]:
+    return frozenset(each.alias or name for name, each in fields.model_fields.items())

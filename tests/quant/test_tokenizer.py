@@ -126,7 +126,13 @@ def test_where_the_template_comes_from(tmp_path):
     named = [{"name": "tool_use", "template": "{{ 0 }}"}, {"name": "default", "template": "{{1}}"}]
     folder = sentencepiece(tmp_path, chat_template=named)
     assert load(folder).render_chat(CHAT) == "1"
+    assert load(folder).render_chat(CHAT, tools=[{}]) == "0"
+    assert load(folder, "{{ 3 }}").render_chat(CHAT, tools=[{}]) == "3"
     (folder / "chat_template.jinja").write_text("{{ 2 }}")
+    assert load(folder).render_chat(CHAT, tools=[{}]) == "2"
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ 5 }}")
+    assert load(folder).render_chat(CHAT, tools=[{}]) == "5"
     assert load(folder).render_chat(CHAT) == "2"
     assert load(folder, "{{ 3 }}").render_chat(CHAT) == "3"
     (folder / "mine.jinja").write_text("\ufeff{{ 4 }}")

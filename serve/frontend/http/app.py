@@ -8,8 +8,14 @@ from prometheus_client.exposition import choose_encoder
 from serve.errors import ServeError, Unauthenticated
 from serve.frontend.access import Keys, Level
 from serve.frontend.http.connections import Connection
-from serve.frontend.http.openai import OpenAI
-from serve.frontend.http.responses import error_response, refusal
+from serve.frontend.http.cors import allow_origins
+from serve.frontend.http.endpoint import endpoint
+from serve.frontend.http.openai import Models, complete, complete_chat
+from serve.frontend.http.openai_requests import ChatBody, CompletionBody
+from serve.frontend.http.replies import error_response, refusal
+from serve.frontend.http.responses import respond
+from serve.frontend.http.responses_request import ResponsesBody
+from serve.frontend.http.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from serve.frontend.service import Service, for_client, forget_frames
 from serve.settings import ServerSettings
 from serve.tasks.validation import MAX_TEXT_BYTES
@@ -28,7 +34,7 @@ def application(
                 raise Unauthenticated("This call needs a client certificate")
             keys.check(Level.INFERENCE, request.headers.get("Authorization", ""))
         except ServeError as error:
-            if request.path.startswith("/v1/"):
+            if request.path.startswith(("/v1/", "/tokenize", "/detokenize")):
                 service.metrics.count("", "openai", error.code)
             raise
 
@@ -64,18 +70,22 @@ def application(
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(registry), headers={"Content-Type": content_type})
 
-    openai = OpenAI(service)
+    models = Models(service)
     routes = [
         web.get("/healthz", healthz),
         web.get("/readyz", readyz),
         web.get("/health", readyz),
         web.get("/metrics", metrics),
-        web.get("/v1/models", openai.models),
-        web.get("/v1/models/{name:.+}", openai.model),
-        web.post("/v1/completions", openai.completions),
-        web.post("/v1/chat/completions", openai.chat_completions),
+        web.get("/v1/models", models.list_all),
+        web.get("/v1/models/{name:.+}", models.retrieve),
+        web.post("/v1/completions", endpoint(service, CompletionBody, complete)),
+        web.post("/v1/chat/completions", endpoint(service, ChatBody, complete_chat)),
+        web.post("/v1/responses", endpoint(service, ResponsesBody, respond)),
+        web.post("/tokenize", endpoint(service, TokenizeBody, tokenize)),
+        web.post("/detokenize", endpoint(service, DetokenizeBody, detokenize)),
     ]
     listing = ", ".join(f"{route.method} {route.path}".replace(":.+", "") for route in routes)
     app = web.Application(middlewares=[guard], client_max_size=max_body)
     app.add_routes(routes)
+    allow_origins(app, settings.cors_origins)
     return app

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from serve.errors import InvalidArgument
 from serve.frontend.http.connections import Connection
-from serve.frontend.http.responses import Json
+from serve.frontend.http.replies import Json
 from serve.frontend.intake import Intake
 from serve.tasks.validation import weighed_json
 

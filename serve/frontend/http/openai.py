@@ -2,50 +2,43 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from aiohttp import web
 from pydantic_core import to_json
 
 from serve.engines.cards import Generate
 from serve.errors import ServeError
-from serve.frontend.call import Call, Origin
+from serve.frontend.call import Call
 from serve.frontend.catalog import ServedModel
-from serve.frontend.http.body import read_json
+from serve.frontend.http.endpoint import Streamed
 from serve.frontend.http.openai_choices import ChatChoice, Choice, CompletionChoice
 from serve.frontend.http.openai_requests import ChatBody, CompletionBody, TextBody
-from serve.frontend.http.responses import EventStream, Json, error_body, json_response, with_choices
+from serve.frontend.http.replies import EventStream, Json, error_body, json_response, with_choices
 from serve.frontend.service import Service
-from serve.tasks.generate import Delta, generations, model_defaults
-from serve.tasks.prompts import tokenize
+from serve.tasks.generate import generations, model_defaults
+from serve.tasks.prompts import Input, Prompt, prepare
+from serve.tasks.reader import Delta
 from serve.tasks.sampling import SamplingParameters
 
-Body = TypeVar("Body", bound=TextBody)
 
-
-class OpenAI:
+class Models:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._started = int(time.time())
 
-    async def models(self, request: web.Request) -> web.Response:
+    async def list_all(self, request: web.Request) -> web.Response:
         served = self._service.catalog.served()
         listed = [self._describe(model) for model in served if Generate in model.card]
         return json_response({"object": "list", "data": listed})
 
-    async def model(self, request: web.Request) -> web.Response:
+    async def retrieve(self, request: web.Request) -> web.Response:
         return json_response(
             self._describe(self._service.find(request.match_info["name"], Generate))
         )
-
-    async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, CompletionBody, _completion_choices)
-
-    async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatBody, _chat_choices)
 
     def _describe(self, model: ServedModel) -> Json:
         return {
@@ -56,53 +49,22 @@ class OpenAI:
             "max_model_len": model.card.max_context,
         }
 
-    async def _answer(
-        self,
-        request: web.Request,
-        schema: type[Body],
-        make_choices: Callable[[Call, Body], Awaitable[Sequence[Choice]]],
-    ) -> web.StreamResponse:
-        try:
-            fields, size = await read_json(request, self._service.intake)
-        except ServeError as error:
-            self._service.metrics.count("", "openai", error.code)
-            raise
-        name = fields["model"] if isinstance(fields.get("model"), str) else ""
-        origin = Origin("openai", request.headers, size)
-        request_id = request.headers.get("X-Request-Id", "")
-        events = EventStream(request)
-        try:
-            with self._service.admit(name, Generate, origin, request_id) as call:
-                body = await call.offload(partial(schema.parse, fields), size)
-                reply = _Reply(call, body, await make_choices(call, body))
-                if not body.stream:
-                    return web.Response(
-                        body=await reply.whole(),
-                        headers={"X-Request-Id": call.id},
-                        content_type="application/json",
-                    )
-                events.response.headers["X-Request-Id"] = call.id
-                await reply.stream(events)
-        except ServeError as error:
-            if not events.response.prepared:
-                raise
-            await events.send(error_body(error))
-        await events.finish()
-        return events.response
 
-
-async def _completion_choices(call: Call, body: CompletionBody) -> list[Choice]:
+async def complete(call: Call, body: CompletionBody) -> bytes | Streamed:
     tokenizer = await call.tokenizer()
     choices: list[Choice] = []
-    for prompt in body.prompt:
-        tokens = await tokenize(call, "prompt", prompt)
-        parameters = _sampling(call, body, tokens)
+    constraint = body.constraint()
+    grammar = await call.compile(constraint.grammar) if constraint else None  # Once for all.
+    for given in body.prompt:
+        prompt = await prepare(call, Input("prompt", given, body.add_special_tokens))
+        prompt = replace(prompt, grammar=grammar)
+        parameters = sampling(call, body, prompt)
         echo = None
         if body.echo:
-            decode = partial(tokenizer.decode, tokens)
-            echo = prompt if isinstance(prompt, str) else await call.decode(decode)
+            decode = partial(tokenizer.decode, prompt.tokens, body.skip_special_tokens)
+            echo = given if isinstance(given, str) else await call.decode(decode)
             call.reserve(size=2 * body.n * len(echo.encode()), what="its echoes")
-        for generation in generations(call, tokens, parameters, body.n):
+        for generation in generations(call, prompt, parameters, body.n):
             choices.append(
                 CompletionChoice(
                     len(choices),
@@ -111,23 +73,32 @@ async def _completion_choices(call: Call, body: CompletionBody) -> list[Choice]:
                     with_logprobs=body.logprobs is not None,
                     echo=echo,
                     only_echo=body.max_tokens == 0,
+                    skip_special_tokens=body.skip_special_tokens,
                 )
             )
-    return choices
+    reply = _Reply(call, body, choices)
+    return reply if body.stream else await reply.whole()
 
 
-async def _chat_choices(call: Call, body: ChatBody) -> list[Choice]:
-    tokenizer = await call.tokenizer()
-    tokens = await tokenize(call, "messages", body.chat())
-    parameters = _sampling(call, body, tokens)
-    texts = generations(call, tokens, parameters, body.n)
-    return [ChatChoice(n, each, tokenizer, body.logprobs) for n, each in enumerate(texts)]
+async def complete_chat(call: Call, body: ChatBody) -> bytes | Streamed:
+    tokenizer, chat = await call.tokenizer(), await call.offload(body.chat, call.size)
+    prompt = await prepare(
+        call, Input("messages", chat, body.add_special_tokens), body.constraint()
+    )
+    texts = generations(call, prompt, sampling(call, body, prompt), body.n)
+    choices = [
+        ChatChoice(n, each, tokenizer, body.logprobs, body.include_reasoning)
+        for n, each in enumerate(texts)
+    ]
+    reply = _Reply(call, body, choices)
+    return reply if body.stream else await reply.whole()
 
 
-def _sampling(call: Call, body: TextBody, prompt: list[int]) -> SamplingParameters:
+def sampling(call: Call, body: TextBody, prompt: Prompt) -> SamplingParameters:
     """The request's parameters, over those of the model's generation_config.json."""
     defaults = model_defaults(call)
-    return body.sampling(defaults.sampling, defaults.room(len(prompt), call.card.max_context))
+    room = defaults.room(len(prompt.tokens), call.card.max_context)
+    return body.sampling(defaults.sampling, room)
 
 
 class _Reply:
@@ -177,6 +148,11 @@ class _Reply:
         if options.include_usage:
             await events.send(self._head | {"choices": [], "usage": self._usage()})
 
+    async def end(self, events: EventStream, error: ServeError | None) -> None:
+        if error:
+            await events.send(error_body(error))
+        await events.send(b"[DONE]")
+
     async def _render(self, describe: Callable[[Delta], Json], delta: Delta) -> bytes:
         return await self._call.offload(lambda: to_json(describe(delta)), delta.size)
 
@@ -185,9 +161,11 @@ class _Reply:
         firsts = [choice.generation for choice in self._choices[:: self._body.n]]
         prompt_tokens = sum(len(generation.prompt) for generation in firsts)
         completion_tokens = sum(choice.completion_tokens for choice in self._choices)
+        reasoning_tokens = sum(choice.generation.reasoning_tokens for choice in self._choices)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }

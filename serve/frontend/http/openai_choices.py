@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from quant.inputs.tokenizer import Detokenizer, Tokenizer
 from serve.engines.messages import Logprob
-from serve.frontend.http.responses import Json
-from serve.tasks.generate import Delta, Generation
+from serve.frontend.http.replies import Json
+from serve.tasks.chat.parser import Part
+from serve.tasks.generate import Generation
+from serve.tasks.reader import Delta
 
 # JSON has no infinity, and this is what OpenAI sends for an impossible token.
 _LOWEST_LOGPROB = -9999.0
@@ -41,16 +43,41 @@ class Choice(ABC):
 
 
 class ChatChoice(Choice):
-    _has_spoken = False
+    def __init__(
+        self,
+        index: int,
+        generation: Generation,
+        tokenizer: Tokenizer,
+        with_logprobs: bool,
+        with_reasoning: bool,
+    ) -> None:
+        super().__init__(index, generation, tokenizer, with_logprobs)
+        self._with_reasoning = with_reasoning
+        self._may_call = bool(generation.syntax and generation.syntax.tools)
+        self._has_spoken = self._has_called = False
 
     def chunk(self, delta: Delta) -> Json:
-        if self._has_spoken:
-            return self._choice("delta", {"content": delta.text}, delta)
+        message: Json = {} if self._has_spoken else {"role": "assistant"}
         self._has_spoken = True
-        return self._choice("delta", {"role": "assistant", "content": delta.text}, delta)
+        if calls := delta.calls:
+            self._has_called = True
+            message["tool_calls"] = [{"index": each.index} | _call(each) for each in calls]
+        # Content is null beside calls, so an empty one waits until it is known that none comes.
+        has_no_calls = not self._may_call or (delta.finish_reason and not self._has_called)
+        if (text := delta.text) or has_no_calls:
+            message["content"] = text
+        return self._choice("delta", message | self._reasoning(delta), delta)
 
     def whole(self, delta: Delta) -> Json:
-        return self._choice("message", {"role": "assistant", "content": delta.text}, delta)
+        message: Json = {"role": "assistant", "content": delta.text}
+        if calls := delta.calls:
+            message |= {"content": delta.text or None, "tool_calls": list(map(_call, calls))}
+        return self._choice("message", message | self._reasoning(delta), delta)
+
+    def _reasoning(self, delta: Delta) -> Json:
+        """Under both of the names that vLLM has had for it."""
+        text = delta.reasoning if self._with_reasoning else ""
+        return {"reasoning_content": text, "reasoning": text} if text else {}
 
     def _choice(self, key: str, message: Json, delta: Delta) -> Json:
         return {
@@ -75,6 +102,13 @@ class ChatChoice(Choice):
         }
 
 
+def _call(part: Part) -> Json:
+    if not part.name:
+        return {"function": {"arguments": part.text}}
+    function = {"name": part.name, "arguments": part.text}
+    return {"id": part.id, "type": "function", "function": function}
+
+
 class CompletionChoice(Choice):
     """`echo` is the prompt's text, if the reply is to begin with it."""
 
@@ -86,10 +120,12 @@ class CompletionChoice(Choice):
         with_logprobs: bool,
         echo: str | None,
         only_echo: bool,
+        skip_special_tokens: bool,
     ) -> None:
         super().__init__(index, generation, tokenizer, with_logprobs)
         self._echo = echo
         self._only_echo = only_echo
+        self._skip_special_tokens = skip_special_tokens
         self._offset = 0
         self._detokenizer = Detokenizer(tokenizer)
 
@@ -99,7 +135,7 @@ class CompletionChoice(Choice):
 
     def chunk(self, delta: Delta) -> Json:
         if self._only_echo:  # Scoring a prompt generates one token, which nobody asked for.
-            delta = Delta("", [], [], delta.prompt_logprobs, "length")
+            delta = Delta(prompt_logprobs=delta.prompt_logprobs, finish_reason="length")
         echo, self._echo = self._echo, None
         logprobs: Json | None = None
         if self._with_logprobs:
@@ -116,6 +152,8 @@ class CompletionChoice(Choice):
             for token in delta.tokens:
                 logprobs["text_offset"].append(self._offset)
                 self._offset += len(self._detokenizer.add(token))
+                if token in self._tokenizer.special_ids and not self._skip_special_tokens:
+                    self._offset += len(self._name(token))
         return {
             "index": self.index,
             "text": echo + delta.text if echo else delta.text,

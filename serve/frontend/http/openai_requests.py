@@ -1,26 +1,29 @@
 """The bodies of OpenAI's requests. A field that is not here is refused by name."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from serve.tasks.prompts import MAX_MESSAGES, Chat
+from serve.frontend.http.openai_chat import ChatFields, Messages, ResponseFormat
+from serve.tasks.chat.request import Chat
+from serve.tasks.constraints import Constraint, ConstraintFields, at_most_one
 from serve.tasks.sampling import Alternatives, SamplingFields, SamplingParameters
-from serve.tasks.validation import Fields, InvalidField
+from serve.tasks.validation import Fields, InvalidField, only
 
 MAX_CHOICES = 1024
 
 
-def _only(*neutral: Any) -> AfterValidator:
-    """For a feature that is not supported, but that clients send with a value that turns it off."""
+class Hints(Fields):
+    """These cannot change an answer."""
 
-    def check(value: Any) -> Any:
-        if value not in neutral:
-            raise ValueError("is not supported")
-        return value
-
-    return AfterValidator(check)
+    metadata: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
+    store: Any = None
 
 
 class StreamOptions(Fields):
@@ -30,13 +33,13 @@ class StreamOptions(Fields):
     include_obfuscation: bool = False
 
 
-class TextBody(SamplingFields):
+class TextBody(SamplingFields, ConstraintFields):
     model: str = ""
     temperature: float = Field(1.0, ge=0, le=100)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    logit_bias: Annotated[Any, _only({})] = None
+    add_special_tokens: bool | None = None
     user: Any = None
 
     def sampling(self, defaults: Mapping[str, float], room: int) -> SamplingParameters:
@@ -49,13 +52,20 @@ class TextBody(SamplingFields):
         return SamplingParameters.model_construct(**fields)
 
 
-class CompletionBody(TextBody):
+class _FormattedBody(TextBody):
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    def constraint(self) -> Constraint | None:
+        return at_most_one([self.response_format.constraint(), super().constraint()])
+
+
+class CompletionBody(_FormattedBody):
     prompt: list[Any] = Field(max_length=MAX_CHOICES)
     max_tokens: int = Field(16, ge=0)
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: int | None = None
-    suffix: Annotated[Any, _only("")] = None
+    suffix: Annotated[Any, only("")] = None
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -88,49 +98,14 @@ def _is_tokens(value: Any) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
-def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        match part:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case _:
-                raise ValueError('supports only parts such as {"type": "text", "text": "..."}')
-    return "\n".join(texts)
-
-
-class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_joined)]
-    name: str | None = None
-    # Clients send an earlier reply back whole, with these empty.
-    tool_calls: Annotated[Any, _only([])] = None
-    annotations: Any = None
-
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.content} | ({"name": self.name} if self.name else {})
-
-
-class ChatBody(TextBody):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+class ChatBody(_FormattedBody, ChatFields, Hints):
+    messages: Messages
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    tools: Annotated[Any, _only([])] = None
-    tool_choice: Annotated[Any, _only("none", "auto")] = None
-    response_format: Annotated[Any, _only({"type": "text"})] = None
-    modalities: Annotated[Any, _only(["text"])] = None
-    # These cannot change an answer.
-    metadata: Any = None
-    parallel_tool_calls: Any = None
-    prompt_cache_key: Any = None
-    safety_identifier: Any = None
-    service_tier: Any = None
-    store: Any = None
+    include_reasoning: bool = True
+    modalities: Annotated[Any, only(["text"])] = None
+    prediction: Any = None  # A hint for speed.
 
     @model_validator(mode="after")
     def _check_together(self) -> "ChatBody":
@@ -145,6 +120,4 @@ class ChatBody(TextBody):
         return parameters
 
     def chat(self) -> Chat:
-        return Chat(
-            [message.for_template() for message in self.messages], self.chat_template_kwargs
-        )
+        return self._chat(self.messages)

@@ -7,18 +7,18 @@ from functools import partial
 from quant.inputs.tokenizer import Tokenizer
 from serve.engines import cards
 from serve.engines.messages import Logprob
-from serve.errors import InvalidArgument
 from serve.frontend.call import Call, Origin
+from serve.frontend.rpc.generate_request import read_constraint, read_input, read_sampling
 from serve.frontend.rpc.router import Send, Servicer
 from serve.frontend.service import Service
 from serve.stubs import warmserve_pb2 as pb
 from serve.tasks.classify import Prediction, classify
 from serve.tasks.embed import embed
-from serve.tasks.generate import Delta, Generation
+from serve.tasks.generate import Generation
 from serve.tasks.inputs import Images
-from serve.tasks.prompts import MAX_MESSAGES, Chat, Prompt, tokenize
-from serve.tasks.sampling import SamplingParameters
-from serve.tasks.validation import InvalidField, check_count
+from serve.tasks.prompts import prepare
+from serve.tasks.reader import Delta
+from serve.tasks.tokenize import detokenize, token_names, tokenize
 
 
 class Inference(Servicer):
@@ -42,23 +42,38 @@ class Inference(Servicer):
 
     async def Generate(self, request: pb.GenerateRequest, origin: Origin, send: Send) -> None:
         with self._service.admit(request.model, cards.Generate, origin, request.request_id) as call:
-            given = {field.name: value for field, value in request.sampling.ListFields()}
-            parameters = SamplingParameters.parse(given)
-            prompt = await tokenize(call, *await _prompt(call, request))
+            parameters = await call.offload(partial(read_sampling, request), call.size)
+            constraint = read_constraint(request)
+            prompt = await prepare(call, await read_input(call, request), constraint)
             generation = Generation(call, prompt, parameters)
             tokenizer = await call.tokenizer()
             async with aclosing(generation.deltas()) as deltas:
                 async for delta in deltas:
                     reply = await call.offload(
-                        partial(_reply, delta, prompt, tokenizer), delta.size
+                        partial(_reply, delta, prompt.tokens, tokenizer), delta.size
                     )
                     if delta.finish_reason:
                         reply.finish_reason = delta.finish_reason
-                        reply.usage.prompt_tokens = len(prompt)
+                        reply.usage.prompt_tokens = len(prompt.tokens)
                         reply.usage.generated_tokens = generation.generated_tokens
                         reply.usage.cached_tokens = generation.cached_tokens
+                        reply.usage.reasoning_tokens = generation.reasoning_tokens
                         reply.info.CopyFrom(_info(call))
                     await send(reply)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, origin: Origin) -> pb.TokenizeResponse:
+        asked = request.request
+        with self._service.admit(asked.model, cards.Generate, origin, asked.request_id) as call:
+            tokens = await tokenize(call, await read_input(call, asked))
+            names = await token_names(call, tokens) if request.return_token_strs else []
+            context = call.card.max_context
+            return pb.TokenizeResponse(tokens=tokens, token_strs=names, max_context=context)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, origin: Origin
+    ) -> pb.DetokenizeResponse:
+        with self._service.admit(request.model, cards.Generate, origin, request.request_id) as call:
+            return pb.DetokenizeResponse(text=await detokenize(call, request.tokens))
 
 
 def _info(call: Call) -> pb.ReplyInfo:
@@ -80,28 +95,12 @@ def _classify_reply(call: Call, results: Iterator[list[Prediction]]) -> pb.Class
     return reply
 
 
-async def _prompt(call: Call, request: pb.GenerateRequest) -> tuple[str, Prompt]:
-    """The field that holds the prompt, and the prompt."""
-    given = [name for name in ("prompt", "messages", "prompt_tokens") if getattr(request, name)]
-    if not given:
-        raise InvalidArgument("The prompt is empty. Give prompt, messages or prompt_tokens")
-    if len(given) > 1:
-        raise InvalidArgument(f"Give only one of {' and '.join(given)}")
-    if not request.messages:
-        if request.template_arguments:
-            raise InvalidField("template_arguments", "needs messages")
-        return given[0], request.prompt or request.prompt_tokens
-    check_count("messages", len(request.messages), "items", MAX_MESSAGES)
-    messages = [{"role": message.role, "content": message.content} for message in request.messages]
-    for n, message in enumerate(messages):
-        if not message["role"]:
-            raise InvalidField(f"messages[{n}].role", "is empty")
-    arguments = await call.read_json("template_arguments", request.template_arguments)
-    return "messages", Chat(messages, arguments)
-
-
 def _reply(delta: Delta, prompt: list[int], tokenizer: Tokenizer) -> pb.GenerateResponse:
-    reply = pb.GenerateResponse(text=delta.text, tokens=delta.tokens)
+    reply = pb.GenerateResponse(
+        text=delta.text, reasoning_content=delta.reasoning, tokens=delta.tokens
+    )
+    for part in delta.calls:
+        reply.tool_calls.add(index=part.index, id=part.id, name=part.name, arguments=part.text)
     if delta.logprobs:
         reply.logprobs.extend(_logprobs(delta.tokens, delta.logprobs, tokenizer))
     if delta.prompt_logprobs:

@@ -15,8 +15,11 @@ from serve.frontend.call import Call
 from serve.frontend.rpc import tensors
 from serve.frontend.rpc.tensors import Port, Signature
 from serve.stubs import open_inference_pb2 as pb
-from serve.tasks.generate import Delta, Generation, generations
-from serve.tasks.prompts import tokenize
+from serve.tasks.chat.parser import Part
+from serve.tasks.constraints import ConstraintFields
+from serve.tasks.generate import Generation, generations
+from serve.tasks.prompts import Input, prepare
+from serve.tasks.reader import Delta
 from serve.tasks.sampling import SamplingParameters
 from serve.tasks.validation import MAX_TEXT_BYTES, InvalidField, check_count
 
@@ -46,7 +49,7 @@ _EXTRA_OUTPUTS = ("cumulative_logprob", "logprobs", "num_input_tokens", "num_out
 _LOWEST_LOGPROB = -9999.0
 
 
-class _Parameters(SamplingParameters):
+class _Parameters(SamplingParameters, ConstraintFields):
     n: int = Field(1, ge=1, le=1024)
 
 
@@ -77,8 +80,8 @@ async def generate(
     opening = "" if exclude_prompt else prompt
 
     call.reserve(size=4 * (len(prompt) + parameters.n * len(opening)), what="its prompt")
-    tokens = await tokenize(call, "text_input", prompt)
-    choices = generations(call, tokens, parameters, parameters.n)
+    prepared = await prepare(call, Input("text_input", prompt), parameters.constraint())
+    choices = generations(call, prepared, parameters, parameters.n)
     texts = _Texts(call, choices, await call.tokenizer(), wanted, opening)
     return await texts.run(send_part)
 
@@ -112,7 +115,7 @@ async def _parameters(
         given["stop_token_ids"] = [token]
     if given.get("prompt_logprobs") is not None:
         raise InvalidField("prompt_logprobs", "is not supported")
-    return _Parameters.parse(given)
+    return await call.offload(lambda: _Parameters.parse(given), call.size)
 
 
 class _Texts:
@@ -130,7 +133,7 @@ class _Texts:
         self._generations = generations
         self._tokenizer = tokenizer
         self._wanted = wanted
-        self._unsent = [Delta(opening, [], [], None, None) for _ in generations]
+        self._unsent = [Delta([Part("content", opening)]) for _ in generations]
         self._cumulative_logprobs = [0.0] * len(generations)
 
     async def run(self, send_part: SendPart | None) -> pb.ModelInferResponse:
@@ -157,7 +160,7 @@ class _Texts:
 
     async def _next_reply(self) -> pb.ModelInferResponse:
         deltas, sums = self._unsent, list(self._cumulative_logprobs)
-        self._unsent = [Delta("", [], [], None, delta.finish_reason) for delta in deltas]
+        self._unsent = [Delta(finish_reason=delta.finish_reason) for delta in deltas]
         size = sum(delta.size for delta in deltas)
         return await self._call.offload(lambda: self._reply(deltas, sums), size)
 

@@ -38,3 +38,9 @@ def test_only_probabilities_are_percentages(scores, logits, shown, capsys):
     predictions = [pb.Prediction(probability=score, logit=logit) for score, logit in pairs]
     output.show_classes(Path("a.png"), pb.Classification(predictions=predictions))
     assert capsys.readouterr().out.split()[1:] == shown
+
+
+def test_thinking_stays_out_of_a_pipe(capsys):
+    replies = [{"reasoning_content": "Hm"}, {"reasoning_content": ".", "text": "Yes"}]
+    output.show_stream(pb.GenerateResponse(**each) for each in replies)
+    assert capsys.readouterr() == ("Yes\n", "Hm.\n\n")

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
+import openai
 import pytest
 import tritonclient.grpc as triton
 import trustme
@@ -83,6 +84,7 @@ def guarded(tmp_path_factory, tiny_llama, cache_dir):
         "tls_client_ca": "ca.pem",
         "api_keys": ["another", KEY],
         "admin_key": ADMIN_KEY,
+        "cors_origins": ["HTTPS://Chat.example.com:443/"],
         "max_message": "1MiB",
         "max_queue_bytes": "512KiB",
         "max_queue": 1,
@@ -106,6 +108,13 @@ def guarded(tmp_path_factory, tiny_llama, cache_dir):
 def client(server):
     with Client(server.address, timeout=TIMEOUT) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def api(server):
+    url = f"{server.http_url}/v1"
+    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=TIMEOUT) as api:
+        yield api
 
 
 @pytest.fixture(scope="session")

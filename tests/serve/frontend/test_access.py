@@ -2,6 +2,8 @@
 
 import json
 import socket
+from contextlib import closing
+from http.client import HTTPSConnection
 
 import grpc
 import pytest
@@ -163,3 +165,27 @@ def test_unsafe_settings_stop_the_start(tmp_path):
     ]:
         with pytest.raises(FailedPrecondition, match=message):
             bind(**given)
+
+
+def test_a_preflight_needs_no_key_and_the_request_still_does(guarded):
+    def ask(method, origin, headers, body=None, with_certificate=True):
+        port = int(guarded.url.rpartition(":")[2])
+        context = guarded.context(with_certificate)
+        with closing(HTTPSConnection("127.0.0.1", port, context=context)) as connection:
+            connection.request(method, "/v1/completions", body, {"Origin": origin, **headers})
+            reply = connection.getresponse()
+            reply.read()
+            return reply.status, reply.headers["Access-Control-Allow-Origin"], reply.headers
+
+    ours, other = "https://chat.example.com", "https://chat.example.com.example.org"
+    wants = {"Access-Control-Request-Method": "POST"}
+    wants["Access-Control-Request-Headers"] = "authorization,x-stainless-os"
+    *outcome, headers = ask("OPTIONS", ours, wants, with_certificate=False)
+    assert outcome == [204, ours]
+    assert headers["Access-Control-Allow-Headers"] == "authorization,x-stainless-os"
+    assert ask("OPTIONS", other, wants)[:2] == (403, None)
+
+    body, key = b'{"prompt": "Hi", "stream": true}', {"Authorization": f"Bearer {KEY}"}
+    assert ask("POST", ours, wants, body)[:2] == (401, ours)
+    assert ask("POST", ours, key, body)[:2] == (200, ours)
+    assert ask("POST", other, key, body)[:2] == (200, None)

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from serve.frontend.http.openai_requests import ChatBody, CompletionBody
+from serve.frontend.http.responses_request import ResponsesBody
 from serve.settings import ModelOptions
 from serve.stubs import open_inference_pb2, warmserve_pb2
 from serve.tasks.sampling import SamplingParameters
@@ -54,13 +55,13 @@ INFERENCES = [
     oip("vit", image=picture()) | {"outputs": [{"name": "logits"}]},
     oip("llama", text_input=b"Hello", sampling_parameters=b'{"max_tokens": 2}'),
 ]
+PROMPTS = [{"prompt": "Hello"}, {"messages": CHAT}, {"prompt_tokens": [5, 6]}]
+PROMPTS += [{"messages": CHAT, "tools": [{"name": "now"}], "tool_name": "now"}]
 GOOD = {
     "Classify": [{"images": [picture()]}],
     "Embed": [{"images": [picture()]}],
-    "Generate": [
-        {"sampling": {"max_tokens": 2, "temperature": 1}} | prompt
-        for prompt in ({"prompt": "Hello"}, {"messages": CHAT}, {"prompt_tokens": [5, 6]})
-    ],
+    "Generate": [{"sampling": {"max_tokens": 2, "temperature": 1}} | prompt for prompt in PROMPTS],
+    "Tokenize": [{"request": prompt} for prompt in PROMPTS],
     "ModelInfer": INFERENCES,
     "ModelStreamInfer": INFERENCES,
 }
@@ -114,7 +115,11 @@ def damage(message, draw):
     field = draw(st.sampled_from(list(message.DESCRIPTOR.fields)))
     value = getattr(message, field.name)
     if field.message_type and field.message_type.GetOptions().map_entry:
-        damage(value[draw(texts)], draw)
+        key, entry = field.message_type.fields
+        if entry.message_type:
+            damage(value[draw(texts)], draw)
+        else:
+            value[draw(SCALARS[key.type])] = draw(SCALARS[entry.type])
     elif field.message_type and field.is_repeated:
         at = draw(st.integers(0, len(value)))
         damage(value[at] if at < len(value) else value.add(), draw)
@@ -183,6 +188,7 @@ def test_bytes_that_are_no_message(channel, path):
     ("path", "schema", "good"),
     [
         ("completions", CompletionBody, {"prompt": "Hello"}),
+        ("responses", ResponsesBody, {"input": CHAT}),
         ("chat/completions", ChatBody, {"messages": CHAT}),
     ],
 )

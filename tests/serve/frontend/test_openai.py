@@ -8,20 +8,15 @@ import tokenizers
 
 from quant.inputs.tokenizer import Tokenizer, TokenizerFiles
 from serve.frontend.http.openai_choices import text_offsets
-from tests.serve.frontend.helpers import CHAT, TIMEOUT, http
+from tests.serve.frontend.helpers import CHAT, http
 
 # The package marks the completions endpoint, which lm-eval and others still use.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 SAMPLED = {"temperature": 1.5, "seed": 7, "max_tokens": 24}
+TOOL = {"type": "function", "function": {"name": "f"}}
+TEXT_TOOL = {"name": "f", "parameters": {"type": "string"}}
 ENDLESS = {"model": "llama", "extra_body": {"ignore_eos": True}}
-
-
-@pytest.fixture(scope="module")
-def api(server):
-    url = f"{server.http_url}/v1"
-    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=TIMEOUT) as api:
-        yield api
 
 
 def test_only_text_models_are_listed(api, llama):
@@ -147,6 +142,50 @@ def test_chat_streamed_and_whole(api, client):
     assert (choices[-1].finish_reason, chunks[-1].usage.completion_tokens) == ("length", 24)
 
 
+def test_the_sampling_fields_of_vllm_and_the_cached_tokens(api, client):
+    def ask(bias, **extra):
+        request = {"model": "llama", "messages": CHAT, "max_tokens": 3, "temperature": 0}
+        reply = api.chat.completions.create(**request, logit_bias=bias, extra_body=extra)
+        typed = client.generate(CHAT, max_tokens=3, logit_bias=bias, **extra)
+        assert typed.text == reply.choices[0].message.content
+        assert typed.usage.generated_tokens == reply.usage.completion_tokens
+        return typed.text, typed.usage.generated_tokens
+
+    (a,), start, end = client.tokenize("a").tokens, 256, 257
+    assert ask({a: 100}) == ("aaa", 3)
+    assert ask({a: 50, end: 100}) == ("", 1)
+    assert ask({a: 50, end: 100}, min_tokens=2) == ("aa", 3)
+    assert ask({a: 100}, stop_token_ids=[a]) == ("", 1)
+    assert ask({a: 100}, stop="aa", include_stop_str_in_output=True) == ("aa", 2)
+    assert ask({start: 100}) == ("", 3)
+    assert ask({start: 100}, skip_special_tokens=False) == ("<|start|>" * 3, 3)
+    usage = api.chat.completions.create(model="llama", messages=CHAT, max_tokens=1).usage
+    assert 0 < usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens
+
+
+def test_tokenize_and_detokenize(server, client):
+    def post(path, **body):
+        return json.loads(http(f"{server.http_url}/{path}", body)[1])
+
+    long = post("tokenize", prompt="é" * 600, return_token_strs=True)
+    assert (long["count"], long["max_model_len"], long["token_strs"][:2]) == (1200, 512, ["Ã", "©"])
+    assert post("detokenize", tokens=long["tokens"]) == {"prompt": "é" * 600}
+
+    begun = [*CHAT, {"role": "assistant", "content": "Well "}]
+    for messages, options, ending in [
+        (CHAT, {}, "Hello<|end|>\n<|start|>assistant\n"),
+        (CHAT, {"add_generation_prompt": False}, "Hello<|end|>\n"),
+        (begun, {"continue_final_message": True}, "<|start|>assistant\nWell "),
+    ]:
+        tokens = post("tokenize", messages=messages, **options)["tokens"]
+        assert list(client.tokenize(messages, **options).tokens) == tokens
+        assert client.detokenize(tokens).text.endswith(ending)
+        reply = post("v1/chat/completions", messages=messages, max_tokens=1, **options)
+        assert reply["usage"]["prompt_tokens"] == len(tokens)
+    assert "outside 0 to 257" in post("detokenize", tokens=[258])["error"]["message"]
+    assert post("tokenize", prompt="a", messages=CHAT)["error"]["param"] == "prompt"
+
+
 def test_what_real_clients_send_is_accepted(api, client):
     earlier = api.chat.completions.create(messages=CHAT, **SAMPLED, **ENDLESS).choices[0].message
     parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
@@ -177,9 +216,23 @@ def test_what_real_clients_send_is_accepted(api, client):
 @pytest.mark.parametrize(
     ("extra", "param"),
     [
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"logit_bias": {"258": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"tools": [TOOL]}, "tool_choice"),
+        ({"tools": [TOOL, TOOL], "tool_choice": "none"}, "tools"),
+        ({"tools": [{"type": "custom"}]}, "tools.0.type"),
+        ({"tools": [{"function": TEXT_TOOL}], "tool_choice": "required"}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "g"}}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"type": [], "function": 1}}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "guided_json"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+        ({"messages": [{"role": "tool"}]}, "messages.0"),
         ({"typical_p": 0.1}, "typical_p"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 10**9}, "max_tokens"),

@@ -87,6 +87,11 @@ def test_a_min_p_of_one_leaves_only_the_likeliest_token(run, client):
     assert json.loads(run("generate", "Hello", *flags, "--min-p=1").stdout)["tokens"] == greedy
 
 
+def test_generate_takes_a_constraint(run):
+    for flags in ["--choice=12"], ["--regex=1{1}2"], ['--json-schema={"const": 12}']:
+        assert run("generate", "Hello", *flags).stdout == "12\n"
+
+
 def test_input_that_is_not_utf8_is_named(run):
     with pytest.raises(InvalidArgument, match="not UTF-8 at byte 3"):
         run("generate", "-", input="café au lait".encode("latin-1"))

@@ -1,0 +1,91 @@
+"""A chat, as every protocol hands it over."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from serve.tasks.validation import InvalidField, brief, check_count
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_TOOL_NAME_LENGTH = 256
+
+ToolMode = Literal["none", "auto", "required"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # A JSON schema.
+    strict: bool = False  # Its arguments are enforced even if the model chooses to call it.
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: ToolMode = "auto"
+    names: Sequence[str] | None = None  # The tools that may be called. None is all of them.
+    parallel: bool = True
+
+    @classmethod
+    def named(cls, name: str) -> "ToolChoice":
+        """Exactly one call, of this tool."""
+        return cls("required", [name], parallel=False)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, unless the model that wrote it went wrong.
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str = ""
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    reasoning_effort: ReasoningEffort | None = None
+    add_generation_prompt: bool | None = None  # None is true, unless the last message goes on.
+    continue_final_message: bool = False
+
+    def __post_init__(self) -> None:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InvalidField("continue_final_message", "needs add_generation_prompt to be false")
+        check_count("tools", len(self.tools), "items", MAX_TOOLS)
+        names: set[str] = set()
+        for name in (tool.name for tool in self.tools):
+            if not (0 < len(name) <= MAX_TOOL_NAME_LENGTH and name.isprintable()):
+                raise InvalidField(
+                    "tools",
+                    f"the name {brief(name)} must be 1 to {MAX_TOOL_NAME_LENGTH} printable "
+                    "characters",
+                )
+            if name in names:
+                raise InvalidField("tools", f"has two tools with the name {brief(name)}")
+            names.add(name)
+        for name in self.tool_choice.names or ():
+            if name not in names:
+                raise InvalidField("tool_choice", f"names {brief(name)}, which is not in tools")
+        if self.tool_choice.mode == "required" and not self.callable_tools:
+            raise InvalidField("tool_choice", "requires a call, and there is no tool to call")
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        choice = self.tool_choice
+        if choice.mode == "none":
+            return []
+        names = None if choice.names is None else set(choice.names)
+        return [tool for tool in self.tools if names is None or tool.name in names]

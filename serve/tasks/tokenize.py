@@ -1,0 +1,44 @@
+"""Text to tokens and back, for clients that count. Unlike a prompt, it need not fit the context."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from serve.engines.cards import TextInput
+from serve.tasks.chat.request import Chat
+from serve.tasks.context import Context
+from serve.tasks.prompts import Input
+from serve.tasks.validation import blaming, check_token_ids
+
+# What the tokenizer takes while it works, for each byte of a text or each token.
+_WORK_BYTES = 128
+
+
+async def tokenize(call: Context, input: Input) -> list[int]:
+    """The tokens that the model would get for this prompt."""
+    tokenizer, text = await call.tokenizer(), input.value
+    with blaming(input.field):
+        if isinstance(text, Chat):
+            text = await call.decode(partial((await call.dialect()).render, text))
+        if not isinstance(text, str):
+            check_token_ids(input.field, text, call.card[TextInput].vocab_size)
+            return list(text)
+        call.reserve(size=_WORK_BYTES * len(text.encode(errors="replace")), what="its tokens")
+        return await call.decode(partial(tokenizer.encode, text, input.wants_special_tokens))
+
+
+async def token_names(call: Context, tokens: Sequence[int]) -> list[str]:
+    """As the vocabulary spells them."""
+    tokenizer = await call.tokenizer()
+    return await call.decode(lambda: list(map(tokenizer.token_name, tokens)))
+
+
+async def detokenize(call: Context, tokens: Sequence[int]) -> str:
+    """With its special tokens."""
+    tokenizer = await call.tokenizer()
+    call.reserve(size=_WORK_BYTES * len(tokens), what="its text")
+
+    def decode() -> str:
+        check_token_ids("tokens", tokens, call.card[TextInput].vocab_size)
+        return tokenizer.decode(tokens, skip_special_tokens=False)
+
+    return await call.decode(decode)
