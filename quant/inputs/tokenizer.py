@@ -18,10 +18,9 @@ import tokenizers
 
 from quant.errors import InputError, ModelError
 from quant.inputs.tokenizer_config import assemble
-from quant.sources.source import read_json
+from quant.sources.source import TOOL_TEMPLATE_FILE, read_json
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 # For each role, the shortest chat that templates accept it in.
 _PROBES = {
     "user": ("user",),
@@ -87,7 +86,7 @@ def read_template_setting(setting: str | None) -> str | None:
 def _own_templates(folder: Path, config: dict[str, Any]) -> dict[str, str | None]:
     """By their names."""
     if (path := folder / "chat_template.jinja").is_file():
-        paths = {"default": path, "tool_use": folder / _TOOL_TEMPLATE_FILE}
+        paths = {"default": path, "tool_use": folder / TOOL_TEMPLATE_FILE}
         return {name: each.read_text("utf-8-sig") for name, each in paths.items() if each.is_file()}
     template = config.get("chat_template")
     for file in "chat_template.json", "processor_config.json":  # As multimodal models have it.

@@ -17,6 +17,7 @@ from quant.sources.manifest import NAME, Manifest, damaged
 
 log = logging.getLogger(__name__)
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 # The files beside the weights that have a say in a model's answers. Most are optional.
 SETTINGS_FILES: dict[Kind, tuple[str, ...]] = {
     "vision": ("config.json", "preprocessor_config.json", "processor_config.json"),
@@ -29,6 +30,7 @@ SETTINGS_FILES: dict[Kind, tuple[str, ...]] = {
             "added_tokens.json",
         ),
         *("chat_template.json", "processor_config.json"),  # A multimodal model's chat template.
+        TOOL_TEMPLATE_FILE,
     ),
 }
 

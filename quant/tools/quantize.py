@@ -1,6 +1,7 @@
 """Quantizes a model into a checkpoint, which appears whole or not at all."""
 
 import hashlib
+import itertools
 import json
 import os
 import secrets
@@ -58,6 +59,7 @@ def write_checkpoint(
         wanted = (*SETTINGS_FILES[source.kind], *_LICENCES)
         copied = [name for name in wanted if (source.folder / name).is_file()]
         for name in copied:
+            (draft / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source.folder / name, draft / name)
         shards: dict[str, str] = {}
         for descriptions, tensors in _shards(counted(parts, len(recipe), progress), shard_bytes):
@@ -114,7 +116,7 @@ def _replacing(out: Path) -> Iterator[Path]:
         draft.mkdir(parents=True)
         try:
             yield draft
-            for path in [*draft.iterdir(), draft]:
+            for path in [*draft.rglob("*"), draft]:
                 _flush(path)
             _require_replaceable(out, draft)  # Again, as it may have been hours.
             (_move_files if inside else _move_folder)(draft, out)
@@ -153,10 +155,14 @@ def _require_replaceable(out: Path, draft: Path | None = None) -> None:
         raise QuantError(f"{out} is a file. Name a new or empty folder.")
     manifest = Manifest.read(out)
     own = manifest.files if manifest else set()
-    for path in sorted(out.iterdir()):
-        if path != draft and (path.name not in own or path.is_dir()):
+    folders = {str(Path(name).parent) for name in own}
+    for path in itertools.chain(sorted(out.iterdir()), out.glob("*/*")):
+        name = str(path.relative_to(out))
+        if not (draft and path.is_relative_to(draft)) and name not in (
+            folders if path.is_dir() else own
+        ):
             raise QuantError(
-                f"{out} holds {path.name}, which is no part of a warmserve checkpoint. "
+                f"{out} holds {name}, which is no part of a warmserve checkpoint. "
                 "Name a new or empty folder."
             )
 

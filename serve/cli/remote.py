@@ -232,8 +232,9 @@ def load(
     name, equals, rest = source.partition("=")
     if equals and "/" not in name:
         model, source = model or name, rest
-    if source and (folder := Path(source).expanduser()).is_dir():
-        source = str(folder.resolve())  # The server has another working directory.
+    source = _absolute(source)
+    if options["speculate"] not in (None, "off", "ngram"):
+        options["speculate"] = _absolute(options["speculate"])
     if not (model := model or Path(source).name):
         raise InvalidArgument("Give a MODEL to load, or --model NAME to reload")
     if template := options["chat_template"]:
@@ -291,3 +292,9 @@ def _show_status(client: Client, model: str, as_json: bool) -> None:
         output.show_json({"models": [output.plain(each) for each in models]})
     else:
         output.show_models(models)
+
+
+def _absolute(model: str) -> str:
+    """The server has another working directory. A hub id stays as it is."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if model and folder.is_dir() else model

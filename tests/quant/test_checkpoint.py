@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from quant.checkpoint.read import checkpoint_recipe
 from quant.errors import ModelError, QuantError
-from quant.sources.source import Source
+from quant.sources.source import TOOL_TEMPLATE_FILE, Source
 from quant.tools.quantize import write_checkpoint
 from tests import tiny
 from tests.quant.helpers import logits_of
@@ -152,6 +152,18 @@ def test_only_a_checkpoint_is_replaced(checkpoint, tiny_llama, tiny_vit):
         write_checkpoint(Source.open(tiny_llama), checkpoint / "notes.txt")
     with pytest.raises(QuantError, match="cannot be written"):
         write_checkpoint(Source.open(tiny_llama), checkpoint / "notes.txt" / "below")
+
+
+def test_a_template_for_tools_is_copied_and_replaced(tmp_path):
+    model, out = tiny.decoder(tmp_path / "model"), tmp_path / "out"
+    (model / TOOL_TEMPLATE_FILE).parent.mkdir()
+    for text in ("{{ 1 }}", "{{ 2 }}"):
+        (model / TOOL_TEMPLATE_FILE).write_text(text)
+        write_checkpoint(Source.open(model), out)
+        assert (out / TOOL_TEMPLATE_FILE).read_text() == text
+    (out / TOOL_TEMPLATE_FILE).with_name("mine.jinja").touch()
+    with pytest.raises(QuantError, match=r"templates/mine\.jinja, which is no part"):
+        write_checkpoint(Source.open(model), out)
 
 
 def test_an_interrupted_write_leaves_no_trace(checkpoint, tiny_llama):
