@@ -1,15 +1,16 @@
 """The `compare` commands. Each imports its peers only when it runs."""
 
 import importlib.util
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from loadtest import workloads
-from loadtest.compare.llama_cpp import LlamaCpp
 from loadtest.compare.scoreboard import Scoreboard
 from loadtest.errors import LoadTestError
 from loadtest.inputs.pictures import read_pictures
@@ -25,6 +26,29 @@ ModelId = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 Rounds = Annotated[int, typer.Option(min=1, max=100, help="How often each contender runs.")]
 Json = Annotated[Path | None, typer.Option("--json", help="Also write every figure to this file.")]
 Images = Annotated[Path | None, typer.Option(help="A folder of photos. Default: synthetic ones.")]
+Keep = Annotated[
+    Path | None,
+    typer.Option(file_okay=False, help="Keep the files made for this model here, and reuse them."),
+]
+
+
+class Scheme(StrEnum):
+    w8a8 = "w8a8"
+    w4a8 = "w4a8"
+
+
+class TextJob(StrEnum):
+    stream = "stream"
+    batch = "batch"
+    prompt = "prompt"
+    long = "long"
+    prefix = "prefix"
+
+
+class DraftJob(StrEnum):
+    stream = "stream"
+    batch = "batch"
+    copy = "copy"
 
 
 @app.command()
@@ -40,20 +64,124 @@ def vision(
 
 @app.command()
 def text(
-    llama_cpp: Annotated[Path, typer.Option(help="The folder of a native build of llama.cpp.")],
-    gguf: Annotated[Path, typer.Option(exists=True, help="The same model as a float GGUF.")],
     model: ModelId = SMOL,
+    llama_cpp: Annotated[Path | None, typer.Option(help="A native build of llama.cpp.")] = None,
+    ik_llama_cpp: Annotated[Path | None, typer.Option(help="One of ik_llama.cpp.")] = None,
+    openvino: Annotated[
+        Path | None, typer.Option(help="A virtual environment with OpenVINO GenAI.")
+    ] = None,
+    gguf: Annotated[
+        Path | None, typer.Option(exists=True, help="The same model as a float GGUF.")
+    ] = None,
+    job: Annotated[
+        list[TextJob] | None,
+        typer.Option(
+            help="Prompt + new tokens: stream is 16 + 96, batch 16 times 16 + 48, prompt 512 + 1, "
+            "and long 4,096 + 32. prefix repeats a system prompt. Repeatable. Default: all."
+        ),
+    ] = None,
+    scheme: Annotated[list[Scheme] | None, typer.Option(help="Repeatable. Default: both.")] = None,
+    keep: Keep = None,
+    trial_seconds: Annotated[
+        float, typer.Option(min=0, help="For trying each peer's settings on each job.")
+    ] = 300,
+    trial_only: Annotated[
+        bool, typer.Option("--trial-only", help="Fill --keep, and run no race.")
+    ] = False,
     perplexity_text: Annotated[
         Path | None, typer.Option(exists=True, help="Also measure llama.cpp's loss on this text.")
     ] = None,
     rounds: Rounds = 7,
     json: Json = None,
 ) -> None:
-    """Our server beside llama.cpp and transformers float32."""
-    with _scoreboard(rounds, json, "transformers") as board:
-        from loadtest.compare.text import compare
+    """Our server beside those named of llama.cpp, ik_llama.cpp and OpenVINO GenAI."""
+    if not (llama_cpp or ik_llama_cpp or openvino):
+        raise LoadTestError("Name a peer in --llama-cpp, --ik-llama-cpp or --openvino.")
+    if (llama_cpp or ik_llama_cpp) and not gguf:
+        raise LoadTestError("llama.cpp and ik_llama.cpp need the model as a float GGUF in --gguf.")
+    if perplexity_text and not llama_cpp:
+        raise LoadTestError("--perplexity-text needs --llama-cpp.")
+    if trial_only and not keep:
+        raise LoadTestError("--trial-only needs --keep, or its results would be lost.")
+    names = [each.value for each in dict.fromkeys(job or TextJob)]
+    schemes = [each.value for each in dict.fromkeys(scheme or Scheme)]
+    with _scoreboard(rounds, json) as board, _folder(keep, model) as folder:
+        from loadtest.compare import text
+        from loadtest.compare.peers.base import Peer
+        from loadtest.compare.peers.ik_llama_cpp import IkLlamaCpp
+        from loadtest.compare.peers.llama_cpp import LlamaCpp
+        from loadtest.compare.peers.openvino import OpenVino
+        from loadtest.compare.peers.trial import Trials
+        from quant.sources.source import Source
 
-        compare(board, model, LlamaCpp(llama_cpp), gguf, perplexity_text)
+        builds = [(LlamaCpp, llama_cpp), (IkLlamaCpp, ik_llama_cpp)]
+        llamas = [kind(build, gguf, folder) for kind, build in builds if build and gguf]
+        for llama in llamas:
+            llama.check_build()
+        peers: list[Peer] = [*llamas]
+        if openvino:
+            peers.append(OpenVino(openvino, Source.open(model).folder, folder))
+        trials = Trials(folder / "trials.json", trial_seconds)
+        jobs = [text.JOBS[name] for name in names if name != TextJob.prefix]
+        for each in schemes:
+            races = text.choose_settings(peers, trials, each, jobs)
+            if not trial_only:
+                text.compare(board, model, each, races, prefix=TextJob.prefix in names)
+        if perplexity_text:
+            text.perplexities(board, llamas[0], schemes, perplexity_text)
+
+
+@app.command()
+def drafts(
+    prompts: Annotated[Path, typer.Option(help="A file or a folder in Spec-Bench's format.")],
+    model: ModelId = SMOL,
+    speculate: Annotated[
+        list[str] | None, typer.Option(help="ngram, or a draft model. Repeatable. Default: ngram.")
+    ] = None,
+    job: Annotated[
+        list[DraftJob] | None,
+        typer.Option(
+            help="stream is one stream in each category, batch 16 streams, and copy an answer "
+            "that copies its prompt. Repeatable. Default: all."
+        ),
+    ] = None,
+    sample: Annotated[int, typer.Option(min=1, help="Prompts of each category.")] = 2,
+    new_tokens: Annotated[int, typer.Option(min=2, help="Of each answer, at most.")] = 96,
+    scheme: Scheme = Scheme.w8a8,
+    rounds: Rounds = 1,
+    json: Json = None,
+) -> None:
+    """Decoding with --speculate beside decoding without."""
+    with _scoreboard(rounds, json) as board:
+        from loadtest.compare.drafts import compare
+        from loadtest.compare.spec_bench import read_categories
+
+        compare(
+            board,
+            model,
+            scheme.value,
+            ways=speculate or ["ngram"],
+            jobs=[each.value for each in job or DraftJob],
+            categories=read_categories(prompts),
+            sample=sample,
+            new_tokens=new_tokens,
+        )
+
+
+@app.command()
+def stalls(
+    model: Annotated[str, typer.Argument(help="A hub id, a folder, or a shape of `size`.")] = SMOL,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Of the long prompt.")] = 4096,
+    scheme: Scheme = Scheme.w8a8,
+    keep: Keep = None,
+    rounds: Rounds = 3,
+    json: Json = None,
+) -> None:
+    """A running stream and a short request, while a long prompt is read."""
+    with _scoreboard(rounds, json) as board, _folder(keep, model) as folder:
+        from loadtest.compare.stalls import measure
+
+        measure(board, model, scheme.value, prompt_tokens, folder, SMOL)
 
 
 @app.command()
@@ -108,7 +236,7 @@ def growth(json: Json = None) -> None:
 @app.command()
 def size(
     shape: Literal["1B", "7B", "MoE"],
-    scheme: Literal["w8a8", "w4a8"] = "w8a8",
+    scheme: Scheme = Scheme.w8a8,
     rounds: Rounds = 3,
     json: Json = None,
 ) -> None:
@@ -116,7 +244,7 @@ def size(
     with _scoreboard(rounds, json) as board:
         from loadtest.compare.real_size import measure
 
-        measure(board, shape, scheme, SMOL)
+        measure(board, shape, scheme.value, SMOL)
 
 
 @contextmanager
@@ -135,6 +263,19 @@ def _scoreboard(rounds: int, json: Path | None, *packages: str) -> Iterator[Scor
     finally:
         if board.figures:
             board.report(json)
+
+
+@contextmanager
+def _folder(keep: Path | None, model: str) -> Iterator[Path]:
+    """For the files that are made from `model`. Each model has its own within `keep`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        name = str(Path(model).resolve()) if Path(model).is_dir() else model
+        folder = Path(keep or scratch, name.strip("/").replace("/", "--"))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LoadTestError(f"Cannot make {folder}: {error.strerror}.") from None
+        yield folder
 
 
 def _pictures(folder: Path | None) -> list[bytes]:

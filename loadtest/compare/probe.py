@@ -47,18 +47,6 @@ class Probe:
         self._engine.cancel(id)
         return (time.perf_counter() - start) * 1e3
 
-    def gaps_ms(self, context: int) -> list[float]:
-        """Between one stream's tokens, while another's prompt is prefilled."""
-        [running], arriving = self._begin(1, 16), self._add(context)
-        times, ids = [time.perf_counter()], []
-        while arriving not in ids:
-            ids = [update.id for update in self._engine.step()[0]]
-            if running in ids:
-                times.append(time.perf_counter())
-        for id in (running, arriving):
-            self._engine.cancel(id)
-        return (np.diff(times) * 1e3).tolist()
-
     def megabytes(self) -> dict[str, float]:
         weights = self._engine.info.weight_bytes / 1e6
         return {"weights": weights, "resident": resident_megabytes(), "peak": peak_megabytes()}

@@ -91,7 +91,7 @@ def write_decoder(folder: Path, shape: str, tokenizer_from: Path) -> Path:
         "num_key_value_heads": kv_heads,
         "vocab_size": vocabulary,
         "tie_word_embeddings": tied,
-        "max_position_embeddings": 4096,
+        "max_position_embeddings": 32_768,
     }
     if experts:
         config |= {"model_type": "mixtral", "num_experts": experts, "num_experts_per_tok": active}

@@ -4,7 +4,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from loadtest.compare import random_models
@@ -13,8 +12,6 @@ from loadtest.compare.probe import Probe
 from loadtest.compare.scoreboard import Scoreboard, median_seconds
 from quant import system
 from quant.sources.source import Source
-
-LONG_PROMPT = 1024
 
 
 def measure(board: Scoreboard, shape: str, scheme: str, text: str) -> None:
@@ -40,12 +37,7 @@ def _decode(board: Scoreboard, work: str, engine: Probe, shape: str) -> None:
         "decoding one stream": lambda: read / engine.step_ms(1, 16),
     }
     board.race(f"{work}, reading memory", "GB/s", rates)
-    gaps = [gap for _ in range(board.rounds) for gap in engine.gaps_ms(LONG_PROMPT)]
-    between = {
-        "alone": engine.step_ms(1, 16),
-        f"beside a prompt of {LONG_PROMPT}, p99 of {len(gaps)}": float(np.percentile(gaps, 99)),
-    }
-    board.note(f"{work}, between tokens", "ms", between)
+    board.note(f"{work}, between tokens", "ms", {"one stream": engine.step_ms(1, 16)})
 
 
 def read_bandwidth() -> float:

@@ -3,18 +3,21 @@
 import json
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
+from loadtest.output.tables import printable
 from loadtest.output.terminal import plain_console
 from loadtest.units import format_number
 from quant import system
 
 Measure = Callable[[], float]
+
+BEST_PEER = "the best peer, in each round"
 
 _SETTLE_SECONDS = 0.2  # Thread pools spin for a while after their last call.
 
@@ -43,24 +46,37 @@ class Scoreboard:
         *,
         rounds: int | None = None,
         warm_up: bool = True,
+        peers: int = 1,
     ) -> None:
-        """The first contender is the peer. More is better in a unit of rate, and less in others.
-
-        Each round runs every contender once, so that a slow spell of the machine hits all alike.
-        """
-        plain_console(stderr=True).print(f"{work} ...")
+        """Each round runs every contender once, so that a slow spell hits all alike."""
+        self.announce(work)
         values: dict[str, list[float]] = {name: [] for name in contenders}
         for round in range(-warm_up, rounds or self.rounds):
-            for name in list(contenders)[:: -1 if round % 2 else 1]:
-                time.sleep(_SETTLE_SECONDS)
+            for name in in_turn(contenders, round):
                 value = contenders[name]()
                 if round >= 0:
                     values[name].append(value)
-        peer = next(iter(values.values()))
-        for name, own in values.items():
-            pairs = [] if own is peer else list(zip(own, peer, strict=True))
-            ratios = [a / b if unit.endswith("/s") else b / a for a, b in pairs]
-            self.figures.append(Figure(work, name, unit, own, ratios))
+        self.record(work, unit, values, peers=peers)
+
+    def announce(self, work: str) -> None:
+        plain_console(stderr=True).print(f"{printable(work)} ...")
+
+    def record(
+        self, work: str, unit: str, values: Mapping[str, Sequence[float]], *, peers: int = 1
+    ) -> None:
+        """Each contender's rounds. Ratios are over the best of the first `peers` in each round.
+
+        More is better in a unit of rate, and less in others.
+        """
+        rate = unit.endswith("/s")
+        if peers > 1:
+            rounds = zip(*list(values.values())[:peers], strict=True)
+            values = {BEST_PEER: [(max if rate else min)(each) for each in rounds], **values}
+        for place, (name, own) in enumerate(values.items()):
+            first = next(iter(values.values()))
+            pairs = zip(own, first, strict=True) if peers and place else ()
+            ratios = [a / b if rate else b / a for a, b in pairs]
+            self.figures.append(Figure(work, name, unit, list(own), ratios))
 
     def note(self, work: str, unit: str, values: Mapping[str, float]) -> None:
         """Figures that are taken once."""
@@ -73,8 +89,8 @@ class Scoreboard:
         for figure in self.figures:
             ratios = figure.ratios
             table.add_row(
-                "" if figure.work == last_work else figure.work,
-                figure.contender,
+                "" if figure.work == last_work else printable(figure.work),
+                printable(figure.contender),
                 f"{_number(statistics.median(figure.values))} {figure.unit}",
                 _range(figure.values),
                 f"{statistics.median(ratios):.2f}× ({_range(ratios) or 'once'})" if ratios else "",
@@ -86,6 +102,13 @@ class Scoreboard:
         if json_file:
             document = {"machine": machine, "figures": [asdict(figure) for figure in self.figures]}
             json_file.write_text(json.dumps(document, indent=1))
+
+
+def in_turn(names: Iterable[str], round: int) -> Iterator[str]:
+    """Backwards in every other round, and each once the last one's threads are at rest."""
+    for name in list(names)[:: -1 if round % 2 else 1]:
+        time.sleep(_SETTLE_SECONDS)
+        yield name
 
 
 def fastest(variants: Mapping[str, Measure], *, rate: bool) -> dict[str, Measure]:

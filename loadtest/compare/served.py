@@ -5,8 +5,11 @@ import random
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+import aiohttp
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from loadtest.errors import LoadTestError
 from loadtest.loops import closed_loop
@@ -14,7 +17,7 @@ from loadtest.processes import ServerProcess
 from loadtest.requests import Model, Request
 from loadtest.summary import Summary, summarize
 from loadtest.targets import Target, open_target
-from serve.client import AsyncClient
+from serve.client import AsyncClient, Prompt
 
 Which = Model | str | None  # A model, its name, or None for a server's only one.
 
@@ -76,25 +79,36 @@ def first_token_seconds(address: str, prompt: Sequence[int]) -> float:
     return asyncio.run(run())
 
 
-def decoding_rate(address: str, streams: int, prompt_tokens: int, new_tokens: int) -> float:
-    """Tokens a second that clients receive, from the moment at which every stream has begun."""
-    begun, arrivals = [], []
+def job_seconds(address: str, prompt: int, new_tokens: int, streams: int) -> float:
+    """From sending every stream's prompt until the last token has come."""
+    prompts = [random_prompt(prompt) for _ in range(streams)]
 
-    async def stream(client: AsyncClient) -> None:
-        options = {"max_tokens": new_tokens + 1, "temperature": 0, "ignore_eos": True}
-        first = True
-        async for reply in client.stream(random_prompt(prompt_tokens), **options):
-            arrivals.append((time.perf_counter(), len(reply.tokens)))
-            if first:
-                begun.append(arrivals[-1][0])
-            first = False
-
-    async def run() -> None:
+    async def run() -> float:
         async with AsyncClient(address) as client:
-            await asyncio.gather(*(stream(client) for _ in range(streams)))
+            await client.status()  # Connects.
+            start = time.perf_counter()
+            await asyncio.gather(
+                *(arrivals(client, p, max_tokens=new_tokens, ignore_eos=True) for p in prompts)
+            )
+            return time.perf_counter() - start
 
-    asyncio.run(run())
-    return sum(count for at, count in arrivals if at > begun[-1]) / (arrivals[-1][0] - begun[-1])
+    return asyncio.run(run())
+
+
+async def arrivals(
+    client: AsyncClient, prompt: Prompt, **options: Any
+) -> list[tuple[float, Sequence[int]]]:
+    """The time and the tokens of each reply of a greedy stream."""
+    stream = client.stream(prompt, temperature=0, **options)
+    return [(time.perf_counter(), reply.tokens) async for reply in stream]
+
+
+async def counters(server: ServerProcess, names: Sequence[str]) -> list[float]:
+    """Each metric, summed over its labels."""
+    async with aiohttp.request("GET", f"{server.http_url}/metrics", raise_for_status=True) as reply:
+        families = text_string_to_metric_families(await reply.text())
+    samples = [sample for family in families for sample in family.samples]
+    return [sum(sample.value for sample in samples if sample.name == name) for name in names]
 
 
 def memory_megabytes(server: ServerProcess) -> float:

@@ -1,131 +1,92 @@
-"""A language model through our gRPC, beside llama.cpp and transformers in process."""
+"""A language model through our gRPC, beside other CPU engines in process."""
 
-import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from loadtest.compare import served
-from loadtest.compare.isolation import isolated
-from loadtest.compare.llama_cpp import LlamaCpp
-from loadtest.compare.scoreboard import Measure, Scoreboard, fastest
-from quant import system
-from quant.sources.source import Source
+from loadtest.compare.peers.base import Job, Peer, Settings
+from loadtest.compare.peers.llama_cpp import LlamaCpp
+from loadtest.compare.peers.trial import Trials, describe
+from loadtest.compare.scoreboard import Scoreboard
+from loadtest.processes import ServerProcess
 from serve.client import Client
 
-STREAMS, SHORT_PROMPT, NEW_TOKENS, LONG_PROMPT, SYSTEM_PROMPT = 16, 16, 128, 512, 500
-FLOAT = "transformers float32"
+JOBS = {
+    "stream": Job(16, 96),
+    "batch": Job(16, 48, streams=16),
+    "prompt": Job(512, 1),
+    "long": Job(4096, 32),
+}
+BITS = {"w8a8": 8, "w4a8": 4}
+SYSTEM_PROMPT, QUESTION = 500, 16
+
+Entrants = dict[Peer, Settings]
 
 
-class Transformers:
-    def __init__(self, folder: Path) -> None:
-        import torch
-        import transformers
-
-        transformers.logging.disable_progress_bar()
-        torch.set_num_threads(system.usable_cpus())
-        torch.set_grad_enabled(False)
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-    def rate(self, streams: int, prompt: int, new_tokens: int) -> float:
-        """Tokens a second: of the prompt, or of new tokens if any are asked for."""
-        import torch
-
-        tokens = torch.tensor([served.random_prompt(prompt) for _ in range(streams)])
-
-        def seconds(count: int) -> float:
-            options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
-            start = time.perf_counter()
-            self._model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)
-            return time.perf_counter() - start
-
-        if new_tokens:
-            return streams * new_tokens / (seconds(1 + new_tokens) - seconds(1))
-        return streams * prompt / seconds(1)
+def choose_settings(
+    peers: Sequence[Peer], trials: Trials, scheme: str, jobs: Sequence[Job]
+) -> dict[Job, Entrants]:
+    return {job: {peer: trials.best(peer, BITS[scheme], job) for peer in peers} for job in jobs}
 
 
-def compare(board: Scoreboard, model: str, llama: LlamaCpp, gguf: Path, text: Path | None) -> None:
+def compare(
+    board: Scoreboard, model: str, scheme: str, races: dict[Job, Entrants], prefix: bool
+) -> None:
+    """With `prefix`, also what our prefix cache saves."""
+    us = f"warmserve {scheme}"
+    weights = {
+        f"{peer.name} {settings['weights']}": peer.weights(settings["weights"]).stat().st_size / 1e6
+        for entrants in races.values()
+        for peer, settings in entrants.items()
+    }
+    with served.serving(model, f"--scheme={scheme}", "--speculate=off") as server:
+        served.job_seconds(server.address, *JOBS["batch"].shortened())
+        memory = served.memory_megabytes(server)
+        for job, entrants in races.items():
+            _race(board, f"{scheme}, {job}", job, entrants, us, server)
+        if prefix:
+            _repeat_a_prefix(board, scheme, server)
+        with Client(server.address) as client:
+            weights[us] = client.status().models[0].replicas[0].weight_bytes / 1e6
+    board.note(f"{scheme}, weights", "MB", weights)
+    board.note(f"{scheme}, resident memory", "MB", {f"{us}, with its frontend and Ray": memory})
+
+
+def perplexities(board: Scoreboard, llama: LlamaCpp, schemes: Sequence[str], text: Path) -> None:
+    exact = llama.perplexity(None, text)
+    losses = {
+        f"{llama.name} {kind}": 100 * (llama.perplexity(kind, text) / exact - 1)
+        for scheme in schemes
+        for kind in llama.knobs(BITS[scheme], JOBS["prompt"])["weights"]
+    }
+    board.note("Perplexity over the GGUF, in each window's second half", "%", losses)
+
+
+def _race(
+    board: Scoreboard, work: str, job: Job, entrants: Entrants, us: str, server: ServerProcess
+) -> None:
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        files = {kind: llama.quantize(gguf, kind, scratch) for kind in ("Q8_0", "Q4_0", "Q4_K_M")}
-        llama.check_build(files["Q8_0"])
-        original = stack.enter_context(isolated(Transformers, Source.open(model).folder))
-        int8, int4 = (
-            stack.enter_context(served.serving(model, f"--scheme={scheme}"))
-            for scheme in ("w8a8", "w4a8")
-        )
-
-        def peer(kind: str, rate: Callable[..., float], *arguments: int) -> dict[str, Measure]:
-            variants: dict[str, Measure] = {
-                f"llama.cpp {kind}{', flash attention' * flash}": partial(
-                    rate, files[kind], *arguments, flash
-                )
-                for flash in (False, True)
-            }
-            return fastest(variants, rate=True)
-
-        def ours(address: str, streams: int) -> Measure:
-            return partial(served.decoding_rate, address, streams, SHORT_PROMPT, NEW_TOKENS)
-
-        def first_token(prompt: list[int]) -> float:
-            return served.first_token_seconds(int8.address, prompt)
-
-        races: dict[str, dict[str, Measure]] = {
-            "One stream": {
-                **peer("Q8_0", llama.rate, 0, NEW_TOKENS),
-                FLOAT: partial(original.rate, 1, SHORT_PROMPT, NEW_TOKENS // 8),
-                "warmserve w8a8": ours(int8.address, 1),
-            },
-            f"{STREAMS} streams": {
-                **peer("Q8_0", llama.batched_rate, STREAMS, SHORT_PROMPT, NEW_TOKENS),
-                FLOAT: partial(original.rate, STREAMS, SHORT_PROMPT, NEW_TOKENS // 16),
-                "warmserve w8a8": ours(int8.address, STREAMS),
-            },
-            f"A prompt of {LONG_PROMPT} tokens": {
-                **peer("Q8_0", llama.rate, LONG_PROMPT, 0),
-                FLOAT: partial(original.rate, 1, LONG_PROMPT, 0),
-                "warmserve w8a8": lambda: (
-                    LONG_PROMPT / first_token(served.random_prompt(LONG_PROMPT))
-                ),
-            },
-            "One stream, int4": {
-                **peer("Q4_0", llama.rate, 0, NEW_TOKENS),
-                **peer("Q4_K_M", llama.rate, 0, NEW_TOKENS),
-                "warmserve w4a8": ours(int4.address, 1),
-            },
+        contenders = {
+            f"{peer.name}, {describe(settings)}": stack.enter_context(peer.timer(settings, job))
+            for peer, settings in entrants.items()
         }
-        for work, contenders in races.items():
-            board.race(work, "tokens/s", contenders)
+        contenders[us] = partial(served.job_seconds, server.address, *job)
+        # Each contender has warmed itself, in less time than a round would take.
+        board.race(work, "s", contenders, peers=len(entrants), warm_up=False)
 
-        repeated = served.random_prompt(SYSTEM_PROMPT)
-        board.race(
-            f"First token after a system prompt of {SYSTEM_PROMPT}",
-            "ms",
-            {
-                "a new one": lambda: (
-                    1e3 * first_token(served.random_prompt(SYSTEM_PROMPT + SHORT_PROMPT))
-                ),
-                "a repeated one": lambda: (
-                    1e3 * first_token(repeated + served.random_prompt(SHORT_PROMPT))
-                ),
-            },
-        )
 
-        weights = {f"llama.cpp {kind}": file.stat().st_size / 1e6 for kind, file in files.items()}
-        for name, server in [("warmserve w8a8", int8), ("warmserve w4a8", int4)]:
-            with Client(server.address) as client:
-                weights[name] = client.status().models[0].replicas[0].weight_bytes / 1e6
-        board.note("Weights", "MB", weights)
-        if text:
-            exact = llama.perplexity(gguf, text, 16, 512)
-            losses = {
-                f"llama.cpp {kind}": 100 * (llama.perplexity(file, text, 16, 512) / exact - 1)
-                for kind, file in files.items()
-            }
-            board.note("Perplexity over the GGUF, in each window's second half", "%", losses)
-    with served.serving(model) as alone:
-        served.decoding_rate(alone.address, STREAMS, SHORT_PROMPT, NEW_TOKENS)
-        memory = {"warmserve w8a8, with its frontend and Ray": served.memory_megabytes(alone)}
-        board.note("Resident memory", "MB", memory)
+def _repeat_a_prefix(board: Scoreboard, scheme: str, server: ServerProcess) -> None:
+    def first_token_ms(system_prompt: list[int]) -> float:
+        prompt = system_prompt + served.random_prompt(QUESTION)
+        return 1e3 * served.first_token_seconds(server.address, prompt)
+
+    board.race(
+        f"{scheme}, first token after a system prompt of {SYSTEM_PROMPT}",
+        "ms",
+        {
+            "a new one": lambda: first_token_ms(served.random_prompt(SYSTEM_PROMPT)),
+            "a repeated one": partial(first_token_ms, served.random_prompt(SYSTEM_PROMPT)),
+        },
+    )

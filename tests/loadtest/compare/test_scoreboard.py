@@ -7,11 +7,8 @@ from typer.testing import CliRunner
 from loadtest.cli import app
 from loadtest.compare import scoreboard
 from loadtest.compare.isolation import in_new_process, isolated
-from loadtest.compare.llama_cpp import LlamaCpp
 from loadtest.compare.scoreboard import Scoreboard, fastest
 from loadtest.compare.stress import _steady_rate
-from loadtest.errors import LoadTestError
-from quant import system
 
 
 def test_contenders_take_turns_and_ratios_pair_their_rounds(monkeypatch, tmp_path, capsys):
@@ -37,6 +34,13 @@ def test_contenders_take_turns_and_ratios_pair_their_rounds(monkeypatch, tmp_pat
     assert "3.00× (2.00–4.00)" in capsys.readouterr().out
 
 
+def test_ratios_are_over_the_best_peer_of_each_round():
+    board = Scoreboard(rounds=2)
+    board.record("work", "s", {"a": [4, 9], "b": [8, 6], "we": [2, 2]}, peers=2)
+    best, *_, we = board.figures
+    assert (best.values, best.ratios, we.ratios) == ([4, 6], [], [2, 3])
+
+
 def test_a_peer_runs_with_its_best_settings():
     variants = {"small": lambda: 1.0, "large": lambda: 2.0}
     assert [*fastest(variants, rate=True), *fastest(variants, rate=False)] == ["large", "small"]
@@ -52,17 +56,6 @@ def test_contenders_live_in_processes_of_their_own():
 def test_a_steady_rate_does_not_depend_on_where_the_window_cuts_the_batches():
     batches = [second + row / 1000 for second in range(1, 5) for row in range(8)]
     assert _steady_rate(batches) == _steady_rate(batches[5:]) == pytest.approx(8)
-
-
-def test_a_llama_cpp_without_vector_code_is_refused(tmp_path, monkeypatch):
-    program = tmp_path / "llama-perplexity"
-    program.write_text("#!/bin/sh\necho 'CPU : SSE3 = 1 | AVX = 1' >&2\n")
-    program.chmod(0o755)
-    monkeypatch.setattr(system, "cpu_features", lambda: frozenset({"avx2"}))
-    with pytest.raises(LoadTestError, match=r"without AVX2.*GGML_NATIVE"):
-        LlamaCpp(tmp_path).check_build(tmp_path / "model.gguf")
-    with pytest.raises(LoadTestError, match=r"Cannot run .*llama-bench"):
-        LlamaCpp(tmp_path).rate(tmp_path / "model.gguf", 1, 0, False)
 
 
 def test_a_model_that_is_no_classifier_is_refused(tiny_llama):

@@ -1,0 +1,1 @@
+"""The engines that `compare text` races against, which the user builds or installs."""
