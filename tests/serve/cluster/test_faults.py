@@ -1,6 +1,7 @@
 """Two worker nodes and two frontends. The tests run in order, and the last ones end the cluster."""
 
 import os
+import re
 import signal
 import threading
 import urllib.error
@@ -16,6 +17,7 @@ from tests.servers import scrape, start_server, wait_for
 
 LONG = {"model": "llama", "max_tokens": 400, "ignore_eos": True}
 SEEDED = {"temperature": 0.9, "seed": 7, "repetition_penalty": 1.2, "frequency_penalty": 0.3}
+ENDLESS_LIST = {"type": "array", "minItems": 999, "items": {"enum": [123, 456, 789]}}
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +84,10 @@ def test_no_answer_is_lost_or_wrong(experiment, fault):
 
 
 def assert_streams_survive(frontend, client, prompt, **options):
-    """Kill every replica while a greedy and a seeded stream are partly sent."""
-    samplings = [options, options | SEEDED]
+    """Kill every replica while a greedy, a seeded and a constrained stream are partly sent."""
+    samplings = [options, options | SEEDED, options | SEEDED | {"json_schema": ENDLESS_LIST}]
     expected = [client.generate(prompt, **sampling) for sampling in samplings]
+    assert re.fullmatch(r"\[((123|456|789),)+\d*", "".join(expected[-1].text.split()))
 
     def kill():
         for replica in next(m for m in client.status().models if m.kind == "text").replicas:
@@ -96,17 +99,17 @@ def assert_streams_survive(frontend, client, prompt, **options):
         begun.wait()
         return [first, *stream]
 
-    def both_were_resumed():
+    def all_were_resumed():
         before = scrape(frontend).total("retries_total")
-        with ThreadPoolExecutor(2) as threads:
-            streams = list(threads.map(read, samplings, [threading.Barrier(2, kill)] * 2))
+        with ThreadPoolExecutor(3) as threads:
+            streams = list(threads.map(read, samplings, [threading.Barrier(3, kill)] * 3))
         for replies, whole in zip(streams, expected, strict=True):
             assert [token for reply in replies for token in reply.tokens] == list(whole.tokens)
             assert "".join(reply.text for reply in replies) == whole.text
             assert sum(bool(reply.prompt_logprobs) for reply in replies) == 1
-        return scrape(frontend).total("retries_total") - before == 2
+        return scrape(frontend).total("retries_total") - before == 3
 
-    wait_for(both_were_resumed, "a kill that comes before the streams end")
+    wait_for(all_were_resumed, "a kill that comes before the streams end")
 
 
 def test_streams_go_on_from_the_tokens_already_sent(experiment):
