@@ -185,6 +185,23 @@ def stalls(
 
 
 @app.command()
+def constraints(
+    model: ModelId = SMOL,
+    schemas: Annotated[
+        Path | None,
+        typer.Option(help="Also validate an answer to each JSON schema in this folder."),
+    ] = None,
+    rounds: Rounds = 5,
+    json: Json = None,
+) -> None:
+    """Streams under a JSON schema beside free ones, and beside hostile schemas."""
+    with _scoreboard(rounds, json, "jsonschema") as board:
+        from loadtest.compare.constraints import compare, read_schemas
+
+        compare(board, model, read_schemas(schemas) if schemas else [])
+
+
+@app.command()
 def traps(model: ModelId = VIT, rounds: Rounds = 5, json: Json = None) -> None:
     """The five traps of stock PyTorch, the stock way beside ours."""
     with _scoreboard(rounds, json, "transformers", "torchao") as board:
