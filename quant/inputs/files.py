@@ -17,7 +17,7 @@ def decode_text(data: bytes, path: Path) -> str:
     # Not charset-normalizer, whose scores take valid UTF-8 such as "Price: 5 €" for a code page.
     found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
     encoding = found["encoding"] or "Windows-1252"  # It names none if there are control characters.
-    if not encoding.lower().startswith("utf"):
+    if not (encoding.lower().startswith("utf") or data.isascii()):
         log.warning("%s is not UTF-8, so it is read as %s", path, encoding)
     return re.sub(r"\r\n?", "\n", data.decode(encoding, errors="replace"))
 

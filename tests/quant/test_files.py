@@ -46,6 +46,7 @@ def test_a_cut_loses_only_its_own_character(encoding):
 def test_only_a_code_page_is_warned_of(caplog):
     decode_text("Café".encode("utf-16"), PATH)
     decode_text(b"plain", PATH)
+    decode_text(b"plain, with a control character: \x7f", PATH)
     assert not caplog.text
     decode_text("Привет, мир".encode("cp1251"), PATH)
     assert "notes.txt is not UTF-8, so it is read as Windows-1252" in caplog.text
