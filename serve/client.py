@@ -306,7 +306,7 @@ def _generate_request(prompt: Any, **options: Any) -> pb.GenerateRequest:
     with _building():
         given = {field: prompt, **options}
         if isinstance(choice := given.get("tool_choice"), Mapping):
-            given |= {"tool_choice": None, "tool_name": _function(choice)["name"]}
+            given |= _tool_choice(choice)
         for name, convert in _CONVERSIONS.items():
             if given.get(name) is not None:
                 given[name] = convert(given[name])
@@ -337,6 +337,15 @@ def _function(value: Mapping[str, Any]) -> dict[str, Any]:
     for name in flat.keys() & {"parameters", "arguments"}:
         flat[name] = None if flat[name] is None else _json(flat[name])
     return {name: each for name, each in flat.items() if name not in ("type", "function")}
+
+
+def _tool_choice(choice: Mapping[str, Any]) -> dict[str, Any]:
+    if choice.get("type") != "allowed_tools":
+        return {"tool_choice": None, "tool_name": _function(choice)["name"]}
+    allowed = choice.get("allowed_tools", choice)
+    if not (names := [_function(each)["name"] for each in allowed["tools"]]):
+        raise ValueError('allowed_tools is empty. Use the tool_choice "none"')
+    return {"tool_choice": allowed["mode"], "allowed_tools": names}
 
 
 def _functions(values: Iterable[Any]) -> list[Any]:

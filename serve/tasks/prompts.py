@@ -56,6 +56,7 @@ async def prepare(call: Context, input: Input, constraint: Constraint | None = N
             syntax = dialect.syntax(value, text, is_structured=constraint is not None)
             return _encode(input, text, tokenizer, limits), syntax
 
+    await reserve_for_template(call, input)
     if isinstance(value, str | Chat):
         tokens, syntax = await call.decode(partial(encode, value))
     else:
@@ -66,6 +67,12 @@ async def prepare(call: Context, input: Input, constraint: Constraint | None = N
     if constraint or (syntax and syntax.enforces_calls):
         grammar = await call.compile(partial(_grammar, constraint, syntax))
     return Prompt(list(tokens), grammar, syntax)
+
+
+async def reserve_for_template(call: Context, input: Input) -> None:
+    """Before a chat is rendered. Its calls' arguments are JSON that came as text, unweighed."""
+    if isinstance(input.value, Chat):
+        call.reserve(size=await call.offload(input.value.weigh, call.size), what="its tool calls")
 
 
 def _check(field: str, tokens: Sequence[int], limits: TextInput) -> None:

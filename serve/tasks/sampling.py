@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sized
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, TypeAdapter
 
 from serve.engines.cards import TextInput
 from serve.engines.messages import Sampling
@@ -24,18 +24,18 @@ MAX_STOP_LENGTH = 1024
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Bias = Annotated[float, Field(ge=-100, le=100)]
+_BIASES = TypeAdapter(dict[int, Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False)]])
 
 
 def _listed(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
 
 
-def _few(biases: Any) -> Any:
-    """Before each is checked, since pydantic would describe all that are wrong."""
-    if isinstance(biases, Sized):
+def _as_pairs(biases: Any) -> Any:
+    """As the engine takes them, so that a request's choices share one copy. Sorted by token."""
+    if isinstance(biases, Sized):  # First, since pydantic would describe all that are wrong.
         check_count("logit_bias", len(biases), "tokens", MAX_LOGIT_BIASES)
-    return biases
+    return sorted(_BIASES.validate_python(biases).items())
 
 
 Stops = Annotated[
@@ -59,7 +59,7 @@ class SamplingFields(Fields):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = Field(default_factory=list)
     ignore_eos: bool = False
-    logit_bias: Annotated[dict[int, Bias], BeforeValidator(_few)] = Field(default_factory=dict)
+    logit_bias: Annotated[tuple[tuple[int, float], ...], BeforeValidator(_as_pairs)] = ()
     min_tokens: int = Field(0, ge=0)
     stop_token_ids: list[NonNegativeInt] = Field([], max_length=MAX_STOPS, fail_fast=True)
     include_stop_str_in_output: bool = False
@@ -86,7 +86,8 @@ class SamplingParameters(SamplingFields):
         max_tokens = self.max_tokens or min(DEFAULT_MAX_TOKENS, room)
         if self.min_tokens > max_tokens:
             raise InvalidField("min_tokens", f"{self.min_tokens} is over max_tokens, {max_tokens}")
-        check_token_ids("logit_bias", self.logit_bias, text.vocab_size)
+        extremes = dict(self.logit_bias[:1] + self.logit_bias[-1:])
+        check_token_ids("logit_bias", extremes, text.vocab_size)
         return Sampling(
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
@@ -103,5 +104,5 @@ class SamplingParameters(SamplingFields):
             logprobs=self.logprobs,
             prompt_logprobs=self.prompt_logprobs,
             grammar=grammar,
-            logit_bias=tuple(self.logit_bias.items()),
+            logit_bias=self.logit_bias,
         )

@@ -6,7 +6,7 @@ from functools import partial
 from serve.engines.cards import TextInput
 from serve.tasks.chat.request import Chat
 from serve.tasks.context import Context
-from serve.tasks.prompts import Input
+from serve.tasks.prompts import Input, reserve_for_template
 from serve.tasks.validation import blaming, check_token_ids
 
 # What the tokenizer takes while it works, for each byte of a text or each token.
@@ -16,11 +16,14 @@ _WORK_BYTES = 128
 async def tokenize(call: Context, input: Input) -> list[int]:
     """The tokens that the model would get for this prompt."""
     tokenizer, text = await call.tokenizer(), input.value
+    await reserve_for_template(call, input)
     with blaming(input.field):
         if isinstance(text, Chat):
             text = await call.decode(partial((await call.dialect()).render, text))
         if not isinstance(text, str):
-            check_token_ids(input.field, text, call.card[TextInput].vocab_size)
+            call.reserve(size=_WORK_BYTES * len(text), what="its tokens")
+            vocab_size = call.card[TextInput].vocab_size
+            await call.decode(partial(check_token_ids, input.field, text, vocab_size))
             return list(text)
         call.reserve(size=_WORK_BYTES * len(text.encode(errors="replace")), what="its tokens")
         return await call.decode(partial(tokenizer.encode, text, input.wants_special_tokens))

@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Self
@@ -57,7 +57,7 @@ def json_object(field: str, text: str | bytes) -> dict[str, Any]:
 def weighed_json(field: str, text: str | bytes) -> tuple[dict[str, Any], int]:
     """A JSON object, and the bytes that it takes in memory."""
     data = text.encode() if isinstance(text, str) else text
-    size = _weigh_json(field, data)
+    size = weigh_json(field, [data])
     try:
         value = pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError as error:
@@ -65,6 +65,29 @@ def weighed_json(field: str, text: str | bytes) -> tuple[dict[str, Any], int]:
     if not isinstance(value, dict):
         raise InvalidField(field, f"must be a JSON object, not {brief(value)}")
     return value, size
+
+
+def weigh_json(field: str, texts: Iterable[bytes]) -> int:
+    """The bytes that they will take once parsed, if together they are within the limits.
+
+    It counts without parsing, since the three bytes of `[],` become eighty.
+    """
+    length = size = objects = values = 0
+    for data in texts:
+        length += len(data)
+        check_count(field, length, "bytes", MAX_TEXT_BYTES)
+        # Without these escapes, each quote begins or ends a string.
+        plain = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        objects += plain.count(b'"') // 2
+        check_count(field, objects, "strings", MAX_JSON_STRINGS_AND_CONTAINERS)
+        structure = b"".join(plain.split(b'"')[::2])
+        objects += structure.count(b"[") + structure.count(b"{")
+        check_count(field, objects, "strings, arrays and objects", MAX_JSON_STRINGS_AND_CONTAINERS)
+        values += structure.count(b",") + 1
+        check_count(field, values, "values", MAX_JSON_VALUES)
+        # One wide character makes Python store a whole string in four bytes each.
+        size += len(data) * (1 if data.isascii() and b"\\u" not in plain else 4)
+    return size + 200 * objects + 48 * values
 
 
 def check_count(field: str, count: int, what: str, limit: int) -> None:
@@ -89,23 +112,6 @@ def only(*neutral: Any, problem: str = "is not supported") -> pydantic.AfterVali
         return value
 
     return pydantic.AfterValidator(check)
-
-
-def _weigh_json(field: str, data: bytes) -> int:
-    """Counts without parsing, since the three bytes of `[],` become eighty."""
-    check_count(field, len(data), "bytes", MAX_TEXT_BYTES)
-    # Without these escapes, each quote begins or ends a string.
-    plain = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    objects = plain.count(b'"') // 2
-    check_count(field, objects, "strings", MAX_JSON_STRINGS_AND_CONTAINERS)
-    structure = b"".join(plain.split(b'"')[::2])
-    objects += structure.count(b"[") + structure.count(b"{")
-    check_count(field, objects, "strings, arrays and objects", MAX_JSON_STRINGS_AND_CONTAINERS)
-    values = structure.count(b",") + 1
-    check_count(field, values, "values", MAX_JSON_VALUES)
-    # One wide character makes Python store a whole string in four bytes each.
-    width = 1 if data.isascii() and b"\\u" not in plain else 4
-    return width * len(data) + 200 * objects + 48 * values
 
 
 class Fields(pydantic.BaseModel):

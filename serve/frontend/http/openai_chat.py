@@ -91,12 +91,15 @@ class SchemaFields(Fields):
 class FormatFields(Fields):
     type: Literal["text", "json_object", "json_schema"]
 
-    def _constraint(self, field: str, schema: SchemaFields | None) -> Constraint | None:
+    def _constraint(self, field: str, given: SchemaFields | None) -> Constraint | None:
+        schema = given.schema_ if given else None
         if self.type != "json_schema":
+            if schema is not None:
+                raise InvalidField(field, 'has a schema, so its type must be "json_schema"')
             return Constraint(field, "json_object") if self.type == "json_object" else None
-        if schema is None or schema.schema_ is None:
+        if schema is None:
             raise InvalidField(field, 'needs a schema, since its type is "json_schema"')
-        return Constraint(field, "json", schema.schema_)
+        return Constraint(field, "json", schema)
 
 
 class ResponseFormat(FormatFields):
@@ -106,9 +109,15 @@ class ResponseFormat(FormatFields):
         return self._constraint("response_format", self.json_schema)
 
 
+class _Definition(FunctionFields):
+    type: Literal["function"] = "function"  # Open WebUI has it here too.
+    returns: Any = Field(default=None, alias="return")  # From transformers. vLLM drops it too.
+
+
 class _Tool(Fields):
     type: Literal["function"] = "function"
-    function: FunctionFields
+    function: _Definition
+    cache_control: Any = None
 
 
 class _Function(Fields):
@@ -132,6 +141,7 @@ class _Message(Fields):
     reasoning: str = ""  # vLLM's later name for it.
     tool_calls: list[_ToolCall] = Field([], fail_fast=True)
     tool_call_id: str = ""
+    cache_control: Any = None  # The prefix cache needs no marks.
     # Clients send an earlier reply back whole, with what they have added to it.
     annotations: Any = None
     parsed: Any = None

@@ -17,6 +17,7 @@ MAX_CHOICES = 1024
 class Hints(Fields):
     """These cannot change an answer."""
 
+    client_metadata: Any = None  # Codex's.
     metadata: Any = None
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
@@ -105,6 +106,7 @@ class ChatBody(_FormattedBody, ChatFields, Hints):
     top_logprobs: Alternatives = 0
     include_reasoning: bool = True
     modalities: Annotated[Any, only(["text"])] = None
+    verbosity: Annotated[str, only("medium")] = "medium"
     prediction: Any = None  # A hint for speed.
 
     @model_validator(mode="after")

@@ -26,7 +26,7 @@ from serve.tasks.chat.request import (
 )
 from serve.tasks.constraints import Constraint, at_most_one
 from serve.tasks.sampling import SamplingParameters
-from serve.tasks.validation import Fields, only
+from serve.tasks.validation import Fields, InvalidField, only
 
 Stored = Annotated[
     Any, only(problem="needs stored state, and there is none. Send all of the input")
@@ -123,7 +123,8 @@ class ResponsesBody(TextBody, Hints):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     n: Annotated[int, only(1)] = 1
     background: Annotated[bool, only(False)] = False
-    truncation: Annotated[str, only("disabled")] = "disabled"
+    # With either, an input that does not fit is refused.
+    truncation: Literal["auto", "disabled"] = "disabled"
     top_logprobs: Annotated[int, only(0)] = 0
     include: list[Literal["reasoning.encrypted_content"]] = Field([], fail_fast=True)
     max_tool_calls: Any = None  # It counts only built-in tools.
@@ -141,7 +142,9 @@ class ResponsesBody(TextBody, Hints):
 
     def chat(self) -> Chat:
         messages = [Message("system", self.instructions)] if self.instructions else []
-        messages += map(_as_message, self.input)
+        messages += (_as_message(each) for each in self.input if not _is_unreadable(each))
+        if not messages:
+            raise InvalidField("input", "has only reasoning without content")
         return Chat(
             list(_turns(messages)),
             self.chat_template_kwargs,
@@ -149,6 +152,11 @@ class ResponsesBody(TextBody, Hints):
             read_tool_choice(self.tool_choice, self.parallel_tool_calls),
             self.reasoning.effort,
         )
+
+
+def _is_unreadable(item: Item) -> bool:
+    """Another server's thinking, which would make an empty turn."""
+    return isinstance(item, _Reasoning) and not item.content
 
 
 def _as_message(item: Item) -> Message:

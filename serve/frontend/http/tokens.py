@@ -33,7 +33,7 @@ class DetokenizeBody(Fields):
 
 
 async def tokenize(call: Call, body: TokenizeBody) -> Json:
-    tokens = await task.tokenize(call, body.input())
+    tokens = await task.tokenize(call, await call.offload(body.input, call.size))
     return {
         "count": len(tokens),
         "max_model_len": call.card.max_context,

@@ -1,6 +1,7 @@
 """Reads a GenerateRequest into the terms of the tasks."""
 
-from typing import Literal, cast, get_args
+from functools import partial
+from typing import Any, Literal, cast, get_args
 
 from serve.errors import InvalidArgument
 from serve.frontend.call import Call
@@ -19,12 +20,12 @@ from serve.tasks.chat.request import (
 from serve.tasks.constraints import Constraint, at_most_one
 from serve.tasks.prompts import Input
 from serve.tasks.sampling import SamplingParameters
-from serve.tasks.validation import InvalidField, brief, check_count
+from serve.tasks.validation import InvalidField, brief, check_count, json_object, weigh_json
 
 _OptionalFlag = Literal["add_generation_prompt", "add_special_tokens", "parallel_tool_calls"]
 _CHAT_FIELDS = (
-    *("template_arguments", "tools", "tool_choice", "tool_name", "reasoning_effort"),
-    *("add_generation_prompt", "continue_final_message"),
+    *("template_arguments", "tools", "tool_choice", "tool_name", "allowed_tools"),
+    *("reasoning_effort", "add_generation_prompt", "continue_final_message"),
 )
 
 
@@ -65,15 +66,19 @@ async def read_input(call: Call, request: pb.GenerateRequest) -> Input:
 async def _chat(call: Call, request: pb.GenerateRequest) -> Chat:
     check_count("messages", len(request.messages), "items", MAX_MESSAGES)
     check_count("tools", len(request.tools), "items", MAX_TOOLS)
-    tools = []
-    for n, tool in enumerate(request.tools):
-        parameters = await call.read_json(f"tools[{n}].parameters", tool.parameters)
-        tools.append(Tool(tool.name, tool.description, parameters, tool.strict))
+    schemas = (tool.parameters.encode() for tool in request.tools)
+    size = await call.offload(partial(weigh_json, "tools", schemas), call.size)
+    call.reserve(size=size, what="its tools")
+    variables = await call.read_json("template_arguments", request.template_arguments)
+    return await call.offload(partial(_read_chat, request, variables), call.size)
+
+
+def _read_chat(request: pb.GenerateRequest, variables: dict[str, Any]) -> Chat:
     effort = _one_of("reasoning_effort", request.reasoning_effort, get_args(ReasoningEffort))
     return Chat(
         [_message(n, each) for n, each in enumerate(request.messages)],
-        await call.read_json("template_arguments", request.template_arguments),
-        tools,
+        variables,
+        [_tool(n, each) for n, each in enumerate(request.tools)],
         _tool_choice(request),
         cast(ReasoningEffort | None, effort),
         _optional(request, "add_generation_prompt"),
@@ -94,11 +99,20 @@ def _message(n: int, message: pb.ChatMessage) -> Message:
     )
 
 
+def _tool(n: int, tool: pb.Tool) -> Tool:
+    parameters = json_object(f"tools[{n}].parameters", tool.parameters or "{}")
+    return Tool(tool.name, tool.description, parameters, tool.strict)
+
+
 def _tool_choice(request: pb.GenerateRequest) -> ToolChoice:
     mode = _one_of("tool_choice", request.tool_choice, get_args(ToolMode))
     if not request.tool_name:
         parallel = _optional(request, "parallel_tool_calls") is not False
-        return ToolChoice(cast(ToolMode, mode or "auto"), None, parallel)
+        return ToolChoice(
+            cast(ToolMode, mode or "auto"), [*request.allowed_tools] or None, parallel
+        )
+    if request.allowed_tools:
+        raise InvalidField("tool_name", "cannot be combined with allowed_tools")
     if mode not in (None, "required"):
         raise InvalidField("tool_name", f"cannot be combined with the tool_choice {mode}")
     return ToolChoice.named(request.tool_name)

@@ -9,9 +9,8 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 from pydantic_core import from_json
@@ -147,16 +146,11 @@ class Dialect:
     def _fit_history(self, messages: Sequence[Message], shown: _Shown) -> list[Message]:
         format, fitted = self.tool_format, list[Message]()
         write = format.write if format else _calls_in_words
-        names = {call.id: call.name for each in messages for call in each.tool_calls}
-        for role, group in groupby(messages, lambda message: message.role):
-            if role == "tool" and not shown.results:
-                fitted.append(_results_in_words(group, names))
-                continue
-            for each in group:
-                if min(len(each.tool_calls), 2) > shown.calls:
-                    content = "\n".join(filter(None, [each.content, write(each.tool_calls)]))
-                    each = replace(each, content=content, tool_calls=())
-                fitted.append(each)
+        for each in messages if shown.results else _with_results_in_words(messages):
+            if min(len(each.tool_calls), 2) > shown.calls:
+                content = "\n".join(filter(None, [each.content, write(each.tool_calls)]))
+                each = replace(each, content=content, tool_calls=())
+            fitted.append(each)
         is_mistral = format and format.name == "mistral"
         return list(map(_with_short_ids, fitted)) if is_mistral else fitted
 
@@ -261,12 +255,28 @@ def _calls_in_words(calls: Sequence[ToolCall]) -> str:
     return "\n".join(f"Calling {call.name}({call.arguments})" for call in calls)
 
 
-def _results_in_words(results: Iterable[Message], names: Mapping[str, str]) -> Message:
-    lines = (
-        f"The tool {names.get(each.tool_call_id, each.name)} returned: {each.content}"
-        for each in results
-    )
-    return Message("user", "\n".join([*lines, "Use this to answer my question."]))
+def _with_results_in_words(messages: Iterable[Message]) -> Iterator[Message]:
+    """Results open the user's next turn, since some templates refuse two turns in a row."""
+    names, results = dict[str, str](), list[str]()
+
+    def after_results(text: str = "Use this to answer my question.") -> str:
+        return "\n".join([*results, text])
+
+    for each in messages:
+        if each.role == "tool":
+            name = names.get(each.tool_call_id, each.name)
+            results.append(f"The tool {name} returned: {each.content}")
+            continue
+        if each.role == "user":
+            each = replace(each, content=after_results(each.content))
+        elif results:
+            yield Message("user", after_results())
+        yield each
+        results.clear()
+        # As they come, since some clients number each turn's calls anew.
+        names.update((call.id, call.name) for call in each.tool_calls)
+    if results:
+        yield Message("user", after_results())
 
 
 def _with_thinking_inline(message: Message, thinking: ThinkingFormat) -> Message:

@@ -53,7 +53,8 @@ def _with_calls(syntax: Syntax, content: str | None) -> str:
     rules, calls, starts = dict[str, str](), list[str](), list[str]()
     for n, tool in enumerate(syntax.tools):
         rules[f"arguments_{n}"] = _arguments(tool, syntax)
-        calls.append(" ".join([*exactly(*format.head(tool.name)), f"arguments_{n}"]))
+        named, *markers = format.head(tool.name)  # A name is text, even if it spells a marker.
+        calls.append(" ".join([grammars.literal(named), *exactly(*markers), f"arguments_{n}"]))
     more = f"({spaced(*format.separator)} {_BLANKS} call)*" if syntax.parallel else ""
     lines = [
         # Without the last blanks, a model that wrote one would have to make another call.

@@ -196,7 +196,8 @@ class AnswerParser:
     def _calls(self, opener: str) -> Reading[str]:
         """Reads the calls after an opener. Returns what it has read that proved to be no call."""
         source, format = self._source, self._syntax.format
-        punctuation = [self.spelling(each) for each in format.punctuation]
+        # Small models often write a brace too many.
+        punctuation = [*map(self.spelling, format.punctuation), "}"]
         source.read[:] = [opener]
         yield from source.symbol(format.bracket)
         while (yield from (self._object() if format.arguments_key else self._named_call())):

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from serve.tasks.validation import InvalidField, brief, check_count
+from serve.grammars.limits import MAX_SCHEMA_DEPTH
+from serve.tasks.validation import InvalidField, brief, check_count, weigh_json
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_TOOL_NAME_LENGTH = 256
+MAX_TOOL_VALUES = 200_000  # In the parameters of all tools.
 
 ToolMode = Literal["none", "auto", "required"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -73,6 +75,8 @@ class Chat:
                     f"the name {brief(name)} must be 1 to {MAX_TOOL_NAME_LENGTH} printable "
                     "characters",
                 )
+            if name != name.strip():
+                raise InvalidField("tools", f"the name {brief(name)} begins or ends with a blank")
             if name in names:
                 raise InvalidField("tools", f"has two tools with the name {brief(name)}")
             names.add(name)
@@ -89,3 +93,25 @@ class Chat:
             return []
         names = None if choice.names is None else set(choice.names)
         return [tool for tool in self.tools if names is None or tool.name in names]
+
+    def weigh(self) -> int:
+        """The bytes that its calls' arguments take once they are parsed for a template.
+
+        Raises InvalidField for more JSON than a template can write in good time.
+        """
+        _check_extent(self.tools)
+        calls = (call for message in self.messages for call in message.tool_calls)
+        return weigh_json("tool_calls", (call.arguments.encode() for call in calls))
+
+
+def _check_extent(tools: Sequence[Tool]) -> None:
+    """Templates indent a schema, which costs its values times its depth."""
+    parents: list[Any] = [tool.parameters for tool in tools]
+    values = 0
+    for _ in range(MAX_SCHEMA_DEPTH):
+        values += sum(map(len, parents))
+        check_count("tools", values, "values or more in their parameters", MAX_TOOL_VALUES)
+        level = (v for each in parents for v in (each.values() if isinstance(each, dict) else each))
+        if not (parents := [each for each in level if isinstance(each, dict | list)]):
+            return
+    raise InvalidField("tools", f"has parameters nested over {MAX_SCHEMA_DEPTH} deep, the limit")

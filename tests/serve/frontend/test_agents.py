@@ -142,6 +142,29 @@ def test_parallel_calls_whole_streamed_and_typed(api, client, server, agent):
     assert re.search(r'<tool_call>\{"name": "Weather", "arguments": \{"city".*tool: Rain', prompt)
 
 
+def test_allowed_tools_over_http_and_grpc(api, client, agent):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [NOW]}}
+    request = {"model": agent, "tools": [WEATHER, NOW], "tool_choice": choice, "max_tokens": 99}
+    request |= {"parallel_tool_calls": False, "reasoning_effort": "none"}
+    request["logit_bias"] = {scripted.TOKENIZER.token_id("W"): 100}
+    message = api.chat.completions.create(messages=CHAT, **request).choices[0].message
+    assert plain(message.tool_calls) == [("now", "{}")]
+    assert [call.name for call in client.generate(CHAT, **request).tool_calls] == ["now"]
+
+
+def test_more_json_than_a_template_can_take_is_refused(api, client):
+    half = {"enum": [[]] * 130_000}
+    call = {"id": "a", "function": {"name": "now", "arguments": json.dumps(half)}}
+    history = [*CHAT, {"role": "assistant", "tool_calls": [call, call]}]
+    with pytest.raises(openai.BadRequestError, match=r"tool_calls: has \d+ strings, arrays"):
+        api.chat.completions.create(model="llama", messages=history)
+    with pytest.raises(InvalidArgument, match=r"tool_calls: has \d+ strings, arrays"):
+        client.tokenize(history, model="llama")
+    tools = [{"name": name, "parameters": half} for name in "ab"]
+    with pytest.raises(InvalidArgument, match=r"tools: has \d+ strings, arrays"):
+        client.generate(CHAT, model="llama", tools=tools)
+
+
 def test_a_tool_that_cannot_be_enforced_is_named(api, agent):
     odd = {"name": "odd", "parameters": {"properties": {"a": {"pattern": "(?=a)"}}}}
     tools = [NOW, {"type": "function", "function": odd}]

@@ -37,6 +37,7 @@ def called(*calls, content="", reasoning=""):
 TWO_CALLS = [
     ("hermes", f"<tool_call>\n{WEATHER}\n</tool_call>\n<tool_call>\n{NOW}\n</tool_call>"),
     ("hermes", f'<tool_call>{{"arguments": {OSLO}, "name": "weather"}}<tool_call>{{"name":"now"}}'),
+    ("hermes", f"<tool_call>{WEATHER}}}\n</tool_call><tool_call>{NOW[:-1]}, }}</tool_call>"),
     ("llama", f"{WEATHER}; {NOW}".replace("arguments", "parameters")),
     (
         "llama",

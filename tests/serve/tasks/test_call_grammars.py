@@ -11,7 +11,7 @@ import pytest
 from serve import grammars
 from serve.grammars.compiler import Compiler
 from serve.tasks.chat.grammar import answer_grammar
-from serve.tasks.chat.request import ToolCall
+from serve.tasks.chat.request import Tool, ToolCall
 from tests.serve.tasks.scripted import (
     CITY,
     FORMATS,
@@ -106,6 +106,13 @@ def test_a_constrained_answer_can_be_a_call_instead(format):
     assert answer(call, wanted).calls == (("weather", CALL.arguments),)
     assert not allows(grammar, '{"name": "Bob"}')
     assert not allows(grammar, "Hello")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("name", ["[THINK]", "<tool_call>", 'a" | /.*/ \\', "é {"])
+def test_a_name_is_only_text(format, name):
+    wanted = syntax(format, tools=[Tool(name)], must_call=True, parallel=False)
+    assert answer(walk(answer_grammar(wanted, None), 0), wanted).calls == ((name, "{}"),)
 
 
 def test_calls_are_allowed_as_their_models_space_them():

@@ -94,6 +94,14 @@ def test_without_a_known_format_tools_are_described_and_auto_is_refused(text, op
     assert told.syntax(auto, told.render(auto), False).format is FORMATS["hermes"]
 
 
+def test_results_in_words_keep_the_turns_alternating_and_name_their_own_calls():
+    again = Message("assistant", tool_calls=[ToolCall("call_1", "then", "")])
+    chat = Chat([*HISTORY, again, HISTORY[2], Message("user", "Go on")])
+    prompt = dialect(template(check="(m.role == 'user') != (loop.index0 % 2 == 0)")).render(chat)
+    assert "user: The tool now returned: noon" in prompt
+    assert prompt.endswith("|user: The tool then returned: noon\nGo on|")
+
+
 def test_a_model_can_have_another_template_for_tools():
     hermes = dialect(template(), tool_template=TEMPLATE)
     assert hermes.render(LOOP).startswith("Tools: ")
