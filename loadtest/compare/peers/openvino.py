@@ -32,11 +32,12 @@ class OpenVino:
         run([self._programs / "python", "-c", "import openvino_genai"], _ADVICE, self._variables)
 
     def knobs(self, bits: int, job: Job) -> Knobs:
-        bf16 = not system.cpu_features().isdisjoint({"avx512_bf16", "amx_bf16"})
+        features = system.cpu_features()
+        precisions = ["f32", "bf16"] if "avx512_bf16" in features else ["f32"]
         chunks = ["paged by 256", "paged by 2048"] if job.prompt > 256 else ["paged by 256"]
         return {
             "weights": [f"int{bits}"],
-            "precision": ["bf16", "f32"] if bf16 else ["f32"],
+            "precision": precisions[::-1] if "amx_bf16" in features else precisions,
             "activations": list(_ACTIVATIONS),
             "attention": [*chunks, "stateful"],
             "cache": ["KV u8", "KV 16 bits"],
