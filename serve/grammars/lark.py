@@ -85,9 +85,16 @@ def after_thinking(constraint: str, end: str | int, start: str | int | None = No
     Without `start`, the prompt has opened the thinking. With it, the model may open the thinking
     with that marker, or answer at once. Markers are as for `literal`.
     """
-    lazy = "[lazy]" if isinstance(end, str) else ""
+    rules = [_up_to("thoughts", end, "/(?s:.*)/")]
     thinking = f"thoughts /{_WHITESPACE}/?"
     if start is not None:
-        thinking = f"({literal(start)} {thinking})?"
-    lark = f"start: {thinking} answer\nthoughts{lazy}: /(?s:.*)/ {literal(end)}"
-    return compose(lark, answer=constraint)
+        # Or a constraint with free text would take the marker, and the thinking, for its own.
+        rules.append(_up_to("opening", start))
+        thinking = f"(opening {thinking})?"
+    return compose("\n".join([f"start: {thinking} answer", *rules]), answer=constraint)
+
+
+def _up_to(name: str, marker: str | int, before: str = "") -> str:
+    """A rule that ends at the first `marker`."""
+    lazy = "[lazy]" if isinstance(marker, str) else ""
+    return f"{name}{lazy}: {before} {literal(marker)}"

@@ -130,3 +130,13 @@ def test_a_constraint_begins_after_the_thinking():
     opened = answer_grammar(syntax(thinking="mistral", tools=(), is_thinking=True), choice)
     assert allows(opened, "no[/THINK]yes")
     assert not allows(opened, "yes")
+
+
+def test_thinking_is_not_taken_for_free_text():
+    strict = answer_grammar(syntax(thinking="qwen3", tools=STRICT), None)
+    assert allows(strict, f"<think>Use <tool_call> tags.</think><tool_call>{NOW}</tool_call>")
+    assert not allows(strict, f"<think><tool_call>{NOW}</tool_call>")
+    granite = answer_grammar(syntax("granite", "qwen3", STRICT), None)
+    assert not allows(granite, '<think>a</think>[{"name": "now", "arguments": {"a": 1}}]')
+    short = answer_grammar(syntax(thinking="qwen3", tools=()), grammars.from_regex("(?s:.{1,9})"))
+    assert allows(short, "<think>Longer than the answer may be</think>Hi")
