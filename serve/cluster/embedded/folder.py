@@ -7,6 +7,7 @@ without them no replica could be replaced.
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,14 +24,19 @@ class NodeFolder:
         self._failures = 0
         self._makers: dict[Path, Callable[[], object]] = {root: partial(root.mkdir, 0o700)}
         for path in sorted(root.rglob("*")):  # Folders come before what they hold.
-            if path.is_symlink():
-                self._makers[path] = partial(path.symlink_to, path.readlink())
-            elif path.is_dir():
-                self._makers[path] = path.mkdir
-            elif path.is_socket():
-                self._makers[path] = partial(_relink, path, _hold(path))
-            elif "logs" not in path.relative_to(root).parts:
-                self._makers[path] = partial(path.write_bytes, path.read_bytes())
+            # Each Ray worker that starts deletes `session_latest`, and links it again.
+            with suppress(FileNotFoundError):
+                self._remember(path)
+
+    def _remember(self, path: Path) -> None:
+        if path.is_symlink():
+            self._makers[path] = partial(path.symlink_to, path.readlink())
+        elif path.is_dir():
+            self._makers[path] = path.mkdir
+        elif path.is_socket():
+            self._makers[path] = partial(_relink, path, _hold(path))
+        elif path.is_file() and "logs" not in path.relative_to(self._root).parts:
+            self._makers[path] = partial(path.write_bytes, path.read_bytes())
 
     def restore(self) -> None:
         """Put back whatever is missing. Raises Unavailable if that goes on failing."""

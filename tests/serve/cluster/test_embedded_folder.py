@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -16,3 +17,15 @@ def test_a_folder_whose_name_another_user_has_taken_is_not_filled(tmp_path, monk
     with pytest.raises(Unavailable, match="was deleted, and cannot be put back"):
         folder.restore()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_link_that_ray_replaces_meanwhile_does_not_stop_the_start(tmp_path, monkeypatch):
+    kept, link = tmp_path / "ports.json", tmp_path / "session_latest"
+    kept.write_text("{}")
+    link.symlink_to(tmp_path)
+    readlink = Path.readlink
+    monkeypatch.setattr(Path, "readlink", lambda path: path.unlink() or readlink(path))
+    folder = NodeFolder(tmp_path)
+    kept.unlink()
+    folder.restore()
+    assert kept.read_text() == "{}"
