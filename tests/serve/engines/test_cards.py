@@ -15,7 +15,7 @@ from quant.sources.generation import GenerationDefaults
 from quant.sources.source import Source
 from quant.tools.quantize import write_checkpoint
 from serve.engines.cards import Classify, Generate
-from serve.engines.generate import load
+from serve.engines.generate import decoder, load
 from serve.engines.load import load_engine
 from serve.settings import ModelSettings
 from tests import tiny
@@ -85,9 +85,9 @@ def planned(monkeypatch):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """Wide enough that scales and norms count for little."""
+    """Wide enough that scales and norms count for little, and in whole panels on any CPU."""
     sizes = {"hidden_size": 512, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}
-    return tiny.decoder(tmp_path_factory.mktemp("wide"), **sizes)
+    return tiny.decoder(tmp_path_factory.mktemp("wide"), vocab_size=320, **sizes)
 
 
 def test_the_memory_plan_counts_skipped_layers_as_floats(engine_of, wide, planned, tmp_path):
@@ -111,7 +111,7 @@ def test_the_memory_plan_counts_floats_as_wide_as_the_back_end_keeps_them(
 
     monkeypatch.setattr("quant.backends.choose.check", lambda *arguments: None)
     monkeypatch.setattr(NativeBackend, "dtype", torch.bfloat16)
-    monkeypatch.setattr(load, "DecoderRunner", stop)
+    monkeypatch.setattr(decoder, "DecoderRunner", stop)
     with pytest.raises(InterruptedError):
         engine_of(wide, scheme="none")
     assert planned == pytest.approx([on_gpu], rel=0.05)

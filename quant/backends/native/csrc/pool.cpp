@@ -15,8 +15,9 @@ using namespace std::chrono_literals;
 
 constexpr int kMaxThreads = 256;
 constexpr int kSpinsPerYield = 64;
-// A worker stays awake through the Python between two steps.
-constexpr auto kWorkerPatience = 400us;
+// A worker stays awake through the Python between two steps, which finds its caches cold. Waking
+// one for each step would cost a small model a tenth of its speed.
+constexpr auto kWorkerPatience = 1500us;
 // A caller that waits longer is waiting for a thread that lost its core. Sleeping frees one.
 constexpr auto kCallerPatience = 100us;
 
