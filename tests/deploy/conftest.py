@@ -55,10 +55,12 @@ def values():
 
 @pytest.fixture(scope="session")
 def standalone(tmp_path_factory, image, models, values):
-    """A node with one ready pod. Its third model makes oneDNN create primitives while serving."""
+    """A node with one ready pod. Its third model makes oneDNN create primitives while serving, and
+    its fourth compiles when it is first called."""
     unwarmed = {"name": "unwarmed", "source": "/models/vit", "backend": "onednn"}
     unwarmed |= {"warm": "none", "on_unwarmed": "eager"}
-    release = render(values | {"models": [*values["models"], unwarmed]})
+    cold = {"name": "cold", "source": "/models/vit", "warm": "none"}
+    release = render(values | {"models": [*values["models"], unwarmed, cold]})
     with Node(tmp_path_factory.mktemp("standalone"), image, {"models": models}) as node:
         pod = node.start_pod(release, "server")
         pod.wait_for_probe("liveness")

@@ -82,7 +82,7 @@ def test_every_variable_has_values(prometheus):
         if match := re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]):
             selector = {"match[]": fill(match[1])}
             found[variable["name"]] = prometheus.api(f"label/{match[2]}/values", **selector)
-    assert found == {"job": ["warmserve"], "model": ["llama", "unwarmed", "vit"]}
+    assert found == {"job": ["warmserve"], "model": ["cold", "llama", "unwarmed", "vit"]}
 
 
 def test_every_series_of_the_alerts_is_exported(prometheus):
@@ -106,11 +106,11 @@ def test_the_first_recompile_raises_its_alert(prometheus, standalone):
     assert prometheus.numbers(recompiles) == [0]
     assert prometheus.alerts("WarmserveRecompiled") == []
 
-    with traffic(*standalone, ["vit"], images=2) as client:  # Only single images were warmed.
-        client.answers("vit")
+    with traffic(*standalone, ["cold"]) as client:
+        client.answers("cold")
 
     (alert,) = wait_for(lambda: prometheus.alerts("WarmserveRecompiled"), "the alert", timeout=90)
-    assert (alert["model"], alert["reason"]) == ("vit", "new_shape")
+    assert (alert["model"], alert["reason"]) == ("cold", "first_call")
     assert prometheus.numbers(recompiles) == [1]
     (annotation,) = DASHBOARD["annotations"]["list"]
     assert prometheus.numbers(annotation["expr"])

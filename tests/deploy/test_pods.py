@@ -55,7 +55,7 @@ def test_a_pod_starts_from_the_baked_cache(standalone, image):
     def compiled(cache):
         """The kernels, and the graphs of the one model that the image has, before any traffic."""
         (model,) = (image.root / "cache/models").iterdir()
-        files = [*cache.glob("kernels/**/*.so"), *cache.glob(f"models/{model.name}/**/*.so")]
+        files = [*cache.glob("kernels/**/*.so"), *cache.glob(f"models/{model.name}/**/*.program")]
         files = [file for file in files if file.stat().st_mtime < pod.ready_at]
         return {file.relative_to(cache): file.read_bytes() for file in files}
 
