@@ -60,6 +60,9 @@ class StepTimer:
     def seconds(self, work: Work) -> float:
         return math.hypot(self._weights, self._matmuls(work)) + self._per_pair * work.pairs
 
+    def is_memory_bound(self, work: Work) -> bool:
+        return self.is_measured and self._matmuls(work) < self._weights
+
     def record(self, work: Work, seconds: float) -> None:
         """Each term takes its share of the blame for the error. The first step scales them all."""
         predicted = self.seconds(work)
@@ -68,6 +71,9 @@ class StepTimer:
             error = min(error, _MOST_SURPRISE) ** _LEARNING_RATE
             attention = self._per_pair * work.pairs / predicted
             memory = self._weights**2 / (self._weights**2 + self._matmuls(work) ** 2)
+            # Only small steps tell what the weights take. Among large ones alone, that term would
+            # swallow the cost of sampling, and further tokens would seem cheap.
+            memory *= work.tokens <= _RIDGE_TOKENS
             shares = ((1 - attention) * memory, (1 - attention) * (1 - memory), attention)
         self._weights *= error ** shares[0]
         self._per_token *= error ** shares[1]

@@ -27,9 +27,10 @@ class Speculator:
         # Compute that a step has to spare is better spent on a prompt.
         if not decoding or any(each.num_pending > 1 for each in decoding):
             return
-        if room <= 0 or not scheduler.timer.is_measured:
+        # Otherwise even a right draft takes its time from the other streams.
+        if room <= 0 or not scheduler.timer.is_memory_bound(work := Work.of(step.chunks)):
             return
-        plan = DraftPlan(decoding, Work.of(step.chunks), scheduler.timer, room)
+        plan = DraftPlan(decoding, work, scheduler.timer, room)
         try:
             self.drafter.propose(plan)
         except Exception:

@@ -155,6 +155,16 @@ def test_drafts_give_way_to_load():
     assert not any(propose(NgramDrafter(), [sequence(text, str(i)) for i in range(16)]))
 
 
+def test_a_full_batch_is_not_taken_for_slow_memory():
+    timer = StepTimer()
+    timer.record(Work(1), 0.07)
+    for _ in range(50):  # A token that decodes costs more than one of a prompt.
+        timer.record(Work(256), 1.3)
+        timer.record(Work(16), 0.17)
+    assert timer.is_memory_bound(Work(2))
+    assert not timer.is_memory_bound(Work(16))
+
+
 def test_a_draft_pays_for_the_padding_that_it_causes():
     streams = [sequence([*range(100), *range(20)], str(i)) for i in range(8)]
     assert any(propose(NgramDrafter(), streams))
