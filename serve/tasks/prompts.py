@@ -6,7 +6,7 @@ from functools import partial
 
 from quant.inputs.tokenizer import Tokenizer
 from serve import grammars
-from serve.engines.cards import TextInput
+from serve.engines.cards import ImageInput, TextInput
 from serve.errors import InvalidArgument
 from serve.tasks.chat.formats import Syntax
 from serve.tasks.chat.grammar import answer_grammar, check_each
@@ -72,6 +72,8 @@ async def prepare(call: Context, input: Input, constraint: Constraint | None = N
 async def reserve_for_template(call: Context, input: Input) -> None:
     """Before a chat is rendered. Its calls' arguments are JSON that came as text, unweighed."""
     if isinstance(input.value, Chat):
+        if input.value.pictures and ImageInput not in call.card:
+            raise InvalidField(input.field, f"has a picture, and {call.model_name} takes only text")
         call.reserve(size=await call.offload(input.value.weigh, call.size), what="its tool calls")
 
 

@@ -93,7 +93,8 @@ class Dialect:
 
     def render(self, chat: Chat) -> str:
         """The prompt. Raises InputError."""
-        messages, offer = list(chat.messages), self._offer if chat.callable_tools else None
+        messages = [replace(each, content=each.text) for each in chat.messages]
+        offer = self._offer if chat.callable_tools else None
         if self.thinking and self.thinking.inline:
             messages = [_with_thinking_inline(each, self.thinking) for each in messages]
         if chat.tools or any(each.tool_calls or each.tool_call_id for each in messages):
@@ -138,7 +139,7 @@ class Dialect:
         """The format if the answer can have thinking, and whether it begins inside it."""
         if (thinking := self.thinking) is None or prompt.rstrip().endswith(thinking.end):
             return None, False
-        if chat.continue_final_message and (begun := chat.messages[-1].content).strip():
+        if chat.continue_final_message and (begun := chat.messages[-1].text).strip():
             is_open = begun.rfind(thinking.start) > begun.rfind(thinking.end)
             return thinking if is_open else None, is_open
         return thinking, thinking.always or prompt.rstrip().endswith(thinking.start)
@@ -148,7 +149,7 @@ class Dialect:
         write = format.write if format else _calls_in_words
         for each in messages if shown.results else _with_results_in_words(messages):
             if min(len(each.tool_calls), 2) > shown.calls:
-                content = "\n".join(filter(None, [each.content, write(each.tool_calls)]))
+                content = "\n".join(filter(None, [each.text, write(each.tool_calls)]))
                 each = replace(each, content=content, tool_calls=())
             fitted.append(each)
         is_mistral = format and format.name == "mistral"
@@ -268,7 +269,7 @@ def _with_results_in_words(messages: Iterable[Message]) -> Iterator[Message]:
             results.append(f"The tool {name} returned: {each.content}")
             continue
         if each.role == "user":
-            each = replace(each, content=after_results(each.content))
+            each = replace(each, content=after_results(each.text))
         elif results:
             yield Message("user", after_results())
         yield each
@@ -282,7 +283,7 @@ def _with_results_in_words(messages: Iterable[Message]) -> Iterator[Message]:
 def _with_thinking_inline(message: Message, thinking: ThinkingFormat) -> Message:
     if not message.reasoning:
         return message
-    content = thinking.start + message.reasoning + thinking.end + message.content
+    content = thinking.start + message.reasoning + thinking.end + message.text
     return replace(message, content=content, reasoning="")
 
 

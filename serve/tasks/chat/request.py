@@ -8,6 +8,7 @@ from serve.grammars.limits import MAX_SCHEMA_DEPTH
 from serve.tasks.validation import InvalidField, brief, check_count, weigh_json
 
 MAX_MESSAGES = 10_000
+MAX_PICTURES = 64  # In all messages together.
 MAX_TOOLS = 512
 MAX_TOOL_NAME_LENGTH = 256
 MAX_TOOL_VALUES = 200_000  # In the parameters of all tools.
@@ -46,11 +47,19 @@ class ToolCall:
 @dataclass(frozen=True)
 class Message:
     role: str
-    content: str = ""
+    content: str | Sequence[str | bytes] = ""  # Or parts in order: texts, and pictures' files.
     name: str = ""
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
+
+    @property
+    def parts(self) -> Sequence[str | bytes]:
+        return [self.content] if isinstance(self.content, str) else self.content
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,7 @@ class Chat:
     def __post_init__(self) -> None:
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidField("continue_final_message", "needs add_generation_prompt to be false")
+        check_count("messages", len(self.pictures), "pictures", MAX_PICTURES)
         check_count("tools", len(self.tools), "items", MAX_TOOLS)
         names: set[str] = set()
         for name in (tool.name for tool in self.tools):
@@ -85,6 +95,10 @@ class Chat:
                 raise InvalidField("tool_choice", f"names {brief(name)}, which is not in tools")
         if self.tool_choice.mode == "required" and not self.callable_tools:
             raise InvalidField("tool_choice", "requires a call, and there is no tool to call")
+
+    @property
+    def pictures(self) -> list[bytes]:
+        return [part for each in self.messages for part in each.parts if isinstance(part, bytes)]
 
     @property
     def callable_tools(self) -> list[Tool]:
