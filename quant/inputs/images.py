@@ -45,17 +45,19 @@ _COMMON = {
     "image_std": 0.5,
 }
 _VIT = _COMMON | {"size": 224, "do_center_crop": False, "resample": Image.Resampling.BILINEAR}
+_CLIP = _COMMON | {
+    "size": 224,
+    "default_to_square": False,
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
 # What each of transformers' processors assumes where a config is silent.
 _PROCESSORS: dict[str, dict[str, Any]] = {
     "ViT": _VIT,
     "DeiT": _COMMON | {"size": 256},
-    "Bit": _COMMON
-    | {
-        "size": 224,
-        "default_to_square": False,
-        "image_mean": (0.48145466, 0.4578275, 0.40821073),
-        "image_std": (0.26862954, 0.26130258, 0.27577711),
-    },
+    "Bit": _CLIP,
+    "CLIP": _CLIP,
+    "Siglip": _COMMON | {"size": _SQUARE, "default_to_square": False, "do_center_crop": False},
     "DINOv3ViT": _VIT | {"image_mean": _IMAGENET_MEAN, "image_std": _IMAGENET_STD},
 }
 _USUAL_PROCESSOR = {
@@ -63,6 +65,8 @@ _USUAL_PROCESSOR = {
     "dinov2": "Bit",
     "dinov2_with_registers": "Bit",
     "dinov3_vit": "DINOv3ViT",
+    "clip_vision_model": "CLIP",
+    "siglip_vision_model": "Siglip",
 }
 _TIMM: dict[str, Any] = {
     "input_size": (3, 224, 224),
@@ -103,7 +107,10 @@ class Preprocessing:
     def from_config(cls, preprocessor_config: dict[str, Any], model_config: dict[str, Any]) -> Self:
         """Reads preprocessor_config.json. Raises ModelError for what it cannot follow."""
         given = {key: value for key, value in preprocessor_config.items() if value is not None}
-        config = _PROCESSORS[_processor(given, model_config)] | given
+        processor = _processor(given, model_config)
+        config = _PROCESSORS[processor] | given
+        if processor == "CLIP" and config.get("use_square_size"):
+            config["size"] = _SQUARE  # Whatever `size` says.
         try:
             return cls._parse(config, model_config)
         except (KeyError, TypeError, ValueError) as error:

@@ -48,6 +48,26 @@ class Parts(Protocol):
     def tensor(self, name: str) -> Tensor: ...
 
 
+def prefixed(prefix: str, recipe: Recipe) -> Recipe:
+    """For one of several networks in a model, which then takes its parts from `PartsUnder`."""
+    return {prefix + name: make for name, make in recipe.items()}
+
+
+class PartsUnder:
+    def __init__(self, prefix: str, parts: Parts) -> None:
+        self.backend, self.int8_attention = parts.backend, parts.int8_attention
+        self._prefix, self._parts = prefix, parts
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._parts
+
+    def linear(self, name: str) -> Linear:
+        return self._parts.linear(self._prefix + name)
+
+    def tensor(self, name: str) -> Tensor:
+        return self._parts.tensor(self._prefix + name)
+
+
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_python": "gelu",

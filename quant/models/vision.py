@@ -36,6 +36,12 @@ class VisionConfig:
     unpositioned: int = 0  # The last lead tokens, which have no position embedding.
     rope_theta: float | None = None  # Of a 2-D RoPE, which replaces position embeddings.
     stem_norm: bool = False  # CLIP has a norm before the first block.
+    attention_pool: bool = False  # The embedding is what a learned query gathers, as in SigLIP.
+    projection: int = 0  # The width that the embedding is projected to, as in CLIP; 0 is none.
+
+    @property
+    def embedding_width(self) -> int:
+        return self.projection or self.width
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -49,7 +55,7 @@ class VisionConfig:
 class Stem(nn.Module):
     """[images, 3, height, width] -> [images, tokens, width]"""
 
-    lead: Tensor
+    lead: Tensor | None
     positions: Tensor | None
     norm: Tensor | None
 
@@ -58,16 +64,17 @@ class Stem(nn.Module):
         self.backend, self.eps = parts.backend, config.eps
         self.patch, self.grid = config.patch, config.grid
         self.project = parts.linear("patches")
-        self.register_buffer("lead", parts.tensor("lead_tokens"))
+        self.register_buffer("lead", parts.tensor("lead_tokens") if config.lead_tokens else None)
         self.register_buffer("positions", None if config.rope_theta else parts.tensor("positions"))
         self.register_buffer("norm", parts.tensor("stem_norm") if config.stem_norm else None)
 
     def forward(self, pixels: Tensor) -> Tensor:
         (rows, columns), patch, images = self.grid, self.patch, pixels.shape[0]
-        pixels = pixels[:, :, : rows * patch, : columns * patch].to(self.lead.dtype)
+        pixels = pixels[:, :, : rows * patch, : columns * patch].to(self.backend.dtype)
         patches = pixels.reshape(images, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
         x = self.project(patches.reshape(images, rows * columns, -1))
-        x = torch.cat([self.lead.expand(images, -1, -1), x], 1)
+        if self.lead is not None:
+            x = torch.cat([self.lead.expand(images, -1, -1), x], 1)
         if self.positions is not None:
             x = x + self.positions
         if self.norm is not None:
@@ -118,10 +125,34 @@ class Block(nn.Module):
             self.rope.to(self.backend.device, self.backend.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.feed_forward(self.attend(x))
+
+    def attend(self, x: Tensor) -> Tensor:
         qkv = self.qkv(x) if self.rope is None else self.rope(self.qkv(x))
         attended = self.backend.attention(qkv, self.heads, self.kept, self.int8)
-        x = self.out(attended, x if self.kept == x.shape[1] else x[:, : self.kept])
+        return self.out(attended, x if self.kept == x.shape[1] else x[:, : self.kept])
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         return self.down(self.up(x), x)
+
+
+class AttentionPool(nn.Module):
+    """A block whose one query is a constant: [images, tokens, width] -> [images, width]"""
+
+    query: Tensor  # [1, 1, width]
+
+    def __init__(self, config: VisionConfig, parts: Parts) -> None:
+        super().__init__()
+        self.backend, self.heads = parts.backend, config.heads
+        self.register_buffer("query", parts.tensor("pool.query"))
+        self.kv, self.out, self.up, self.down = (
+            parts.linear(f"pool.{name}") for name in ("kv", "out", "up", "down")
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = torch.cat([self.query.expand(x.shape[0], x.shape[1], -1), self.kv(x)], 2)
+        x = self.out(self.backend.attention(qkv, self.heads, 1))
+        return self.down(self.up(x), x)[:, 0]
 
 
 class Tail(nn.Module):
@@ -132,20 +163,29 @@ class Tail(nn.Module):
     def __init__(self, config: VisionConfig, parts: Parts, pooling: Pooling) -> None:
         super().__init__()
         self.backend, self.eps, self.lead_tokens = parts.backend, config.eps, config.lead_tokens
-        self.pooling, self.reads = pooling, config.classifier_input
+        self.pool = None
+        if config.attention_pool and pooling == "cls":
+            self.pool = AttentionPool(config, parts)
+        self.pooling = pooling = pooling if config.lead_tokens else "mean"
+        self.reads = config.classifier_input
         # Where nothing reads the patches' outputs, the last block does not compute them.
         needs_patches = pooling == "mean" or self.reads in ("cls_and_mean", "mean")
         kept = config.tokens if needs_patches else config.lead_tokens
         self.block = Block(config, parts, config.num_layers - 1, kept)
         self.classifier = parts.linear("classifier") if config.labels else None
+        self.project = parts.linear("projection") if config.projection else None
         self.register_buffer("norm", parts.tensor("norm"))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if self.reads == "mean":  # Such a model has no norm for single tokens.
             embedding = self._norm(self._mean(self.block(x)))
+        elif self.pool is not None:
+            embedding = self.pool(self._norm(self.block(x)))
         else:
             x = self._norm(self.block(x))
             embedding = self._mean(x) if self.pooling == "mean" else x[:, 0]
+        if self.project is not None:
+            embedding = self.project(embedding)
         if self.classifier is None:
             return embedding[:, :0].float(), embedding.float()
         if self.reads == "mean":

@@ -16,7 +16,7 @@ class VisionRunner:
         self, source: Source, runtime: Runtime, buckets: Sequence[int], pooling: Pooling = "cls"
     ) -> None:
         config: VisionConfig = source.family.read_config(source)
-        self.labels, self.width = config.labels, config.width
+        self.labels, self.width = config.labels, config.embedding_width
         self.preprocessing, self.class_scores = config.preprocessing, config.class_scores
         with load(source, runtime) as (parts, cache):
             blocks = [Block(config, parts, i, config.tokens) for i in range(config.num_layers - 1)]

@@ -13,6 +13,8 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "dinov2": ("vision", "dinov2"),
     "dinov2_with_registers": ("vision", "dinov2_registers"),
     "dinov3_vit": ("vision", "dinov3"),
+    "clip_vision_model": ("vision", "clip_vision"),
+    "siglip_vision_model": ("vision", "siglip_vision"),
     "timm_wrapper": ("vision", "timm"),
     "llama": ("text", "llama"),
     "mistral": ("text", "mistral"),

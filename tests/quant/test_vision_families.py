@@ -1,4 +1,4 @@
-"""DINOv2 with registers, DINOv3 and timm's ViTs, each against transformers."""
+"""DINOv2 with registers, DINOv3, CLIP, SigLIP and timm's ViTs, each against transformers."""
 
 import io
 import json
@@ -154,7 +154,28 @@ def timm_clip(folder):
     return Model(folder, torch.empty(3, 0), pooled(F.layer_norm(tokens, [48], *norm, 1e-5)))
 
 
+def tower(folder, family, architecture, **config):
+    tiny.vision(folder, family, architecture=architecture, **config)
+    tiny.edit(folder, "preprocessor_config.json", size={"height": 24, "width": 40})
+    oracle = oracle_of(folder)
+    encoder = getattr(oracle, "vision_model", oracle)
+    output = encoder(PIXELS, interpolate_pos_encoding=True)
+    tokens = output.last_hidden_state
+    mean = pooled(encoder.post_layernorm(tokens) if "clip" in family else tokens)["mean"]
+    own = mean if output.pooler_output is None else output.pooler_output
+    project = getattr(oracle, "visual_projection", torch.nn.Identity())
+    return Model(folder, torch.empty(3, 0), {"cls": project(own), "mean": project(mean)})
+
+
 MODELS = {
+    "clip": lambda at: tower(at, "clip_vision_model", "CLIPVisionModel"),
+    "clip, projected": lambda at: tower(
+        at, "clip_vision_model", "CLIPVisionModelWithProjection", projection_dim=20
+    ),
+    "siglip": lambda at: tower(at, "siglip_vision_model", "SiglipVisionModel"),
+    "siglip, headless": lambda at: tower(
+        at, "siglip_vision_model", "SiglipVisionModel", vision_use_head=False
+    ),
     "registers": lambda at: in_transformers(at, **REGISTERS),
     "registers, swiglu": lambda at: in_transformers(
         at, use_swiglu_ffn=True, **REGISTERS | NEW_NAMES
@@ -169,7 +190,7 @@ MODELS = {
 }
 # Between them, these have every operator that the others have.
 with_each_structure = pytest.mark.parametrize(
-    "model", ["registers", "dinov3", "timm averaging", "timm clip"], indirect=True
+    "model", ["registers", "dinov3", "timm averaging", "clip, projected", "siglip"], indirect=True
 )
 
 

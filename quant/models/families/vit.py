@@ -37,25 +37,39 @@ def read_config(source: Source) -> VisionConfig:
 
 
 def shared_config(reader: ConfigReader) -> dict[str, Any]:
-    source = reader.source
     reader.require_task("Model", "ForImageClassification", "WithTeacher")
-    reader.require("num_channels", 3)
-    reader.require_attention(causal=False)
-    preprocessor = (source.json("processor_config.json") or {}).get("image_processor")
-    if not isinstance(preprocessor, dict):
-        preprocessor = source.json("preprocessor_config.json")
-    if preprocessor is None:
+    classifies = any("Classification" in name for name in reader.get("architectures", [""]))
+    names: dict[str, str] = reader.get("id2label", {})
+    classes = (len(names) or reader.size("num_labels", 2)) if classifies else 0
+    return read_sizes(reader, read_preprocessing(reader.source)) | {
+        "labels": tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(classes)),
+        "class_scores": read_class_scores(reader, classes),
+        "unbiased": frozenset() if reader.get("qkv_bias", True) else QKV,
+    }
+
+
+def read_image_processor(source: Source) -> dict[str, Any]:
+    settings = (source.json("processor_config.json") or {}).get("image_processor")
+    if not isinstance(settings, dict):
+        settings = source.json("preprocessor_config.json")
+    if settings is None:
         raise ModelError(
             f"{source.name} has no preprocessor_config.json. "
             "Save its image processor into the folder with save_pretrained()."
         )
-    preprocessing = Preprocessing.from_config(preprocessor, source.config)
+    return settings
+
+
+def read_preprocessing(source: Source) -> Preprocessing:
+    return Preprocessing.from_config(read_image_processor(source), source.config)
+
+
+def read_sizes(reader: ConfigReader, preprocessing: Preprocessing) -> dict[str, Any]:
+    reader.require("num_channels", 3)
+    reader.require_attention(causal=False)
     patch, width = reader.size("patch_size", 16), reader.size("hidden_size", 768)
     if patch > min(preprocessing.height, preprocessing.width):
         reader.refuse("patch_size", "It must fit in the size of preprocessor_config.json.")
-    classifies = any("Classification" in name for name in reader.get("architectures", [""]))
-    names: dict[str, str] = reader.get("id2label", {})
-    classes = (len(names) or reader.size("num_labels", 2)) if classifies else 0
     heads = reader.divisor("num_attention_heads", width, 12)
     reader.require("head_dim", width // heads)
     return {
@@ -64,9 +78,6 @@ def shared_config(reader: ConfigReader) -> dict[str, Any]:
         "width": width,
         "heads": heads,
         "num_layers": reader.size("num_hidden_layers", 12),
-        "labels": tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(classes)),
-        "class_scores": read_class_scores(reader, classes),
-        "unbiased": frozenset() if reader.get("qkv_bias", True) else QKV,
     }
 
 
@@ -115,7 +126,7 @@ class ViT:
         block: BlockRecipe = {"qkv": self.qkv, "out": self.out, "up": self.up, "down": self.down}
         return {
             "patches": self.patches,
-            "lead_tokens": self.lead_tokens,
+            **({"lead_tokens": self.lead_tokens} if self.config.lead_tokens else {}),
             **({} if self.config.rope_theta else {"positions": self.positions}),
             **for_each_block(block, self.blocks(), self.config.num_layers),
             "norm": partial(self.norm, self.final_norm),
@@ -161,10 +172,13 @@ class ViT:
             [self.weights.get(name, 1, n, self.width) for name, n in counts.items()], 1
         )
 
+    def stored_positions(self) -> Tensor:
+        return self.weights.get(self.position_table, 1, -1, self.width)
+
     def positions(self) -> Tensor:
         """One for each token, resampled once if pictures are not of the size trained on."""
         config = self.config
-        table = self.weights.get(self.position_table, 1, -1, self.width).float()
+        table = self.stored_positions().float()
         positioned = config.lead_tokens - config.unpositioned
         lead = F.pad(table[:, :positioned], (0, 0, 0, config.unpositioned))
         return torch.cat([lead, self._resampled(table[:, positioned:])], 1)
