@@ -1,1 +1,1 @@
-"""The HTTP adapters: probes, metrics and the OpenAI API."""
+"""The HTTP adapters: probes, metrics, OpenAI's API and the Open Inference Protocol."""

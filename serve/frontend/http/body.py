@@ -1,24 +1,42 @@
-"""A request's JSON body: counted as it arrives, then inflated and parsed off the event loop."""
+"""A request's body: counted as it arrives, then inflated and parsed off the event loop."""
 
 import zlib
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 
-from serve.errors import InvalidArgument
+from serve.errors import InvalidArgument, ServeError
 from serve.frontend.http.connections import Connection
-from serve.frontend.http.replies import Json
+from serve.frontend.http.replies import Json, protocol_of
 from serve.frontend.intake import Intake
+from serve.frontend.service import Service
 from serve.tasks.validation import weighed_json
 
 # A body this small is parsed sooner than it is handed to a thread.
 _INLINE_BYTES = 64 << 10
 _ENCODINGS = ("identity", "gzip", "deflate")
 
+T = TypeVar("T")
+Parse = Callable[[bytes | bytearray], T]
 
-async def read_json(request: web.Request, intake: Intake) -> tuple[Json, int]:
+
+async def read_json(request: web.Request, service: Service) -> tuple[Json, int]:
     """The body, and the bytes that it takes in memory."""
     limit = request.client_max_size
+    return await read_body(request, service, lambda body: weighed_json("body", bytes(body)), limit)
+
+
+async def read_body(request: web.Request, service: Service, parse: Parse[T], limit: int) -> T:
+    try:
+        return await _read(request, service.intake, parse, limit)
+    except ServeError as error:
+        service.metrics.count("", protocol_of(request), error.code)
+        raise
+
+
+async def _read(request: web.Request, intake: Intake, parse: Parse[T], limit: int) -> T:
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
     encoding = request.headers.get("Content-Encoding", "").lower() or "identity"
@@ -34,15 +52,11 @@ async def read_json(request: web.Request, intake: Intake) -> tuple[Json, int]:
             count(len(piece))
             body += piece
         connection.check_room()
-        parse = partial(_parse, body, encoding, limit)
-        if encoding == "identity" and len(body) <= _INLINE_BYTES:
-            return parse()
-        return await intake.parse(parse)
-
-
-def _parse(body: bytearray, encoding: str, limit: int) -> tuple[Json, int]:
-    text = bytes(body) if encoding == "identity" else _inflate(body, encoding, limit)
-    return weighed_json("body", text)
+        if encoding != "identity":
+            return await intake.parse(lambda: parse(_inflate(body, encoding, limit)))
+        if len(body) <= _INLINE_BYTES:
+            return parse(body)
+        return await intake.parse(partial(parse, body))
 
 
 def _inflate(body: bytearray, encoding: str, limit: int) -> bytes:
@@ -64,4 +78,5 @@ def _inflate(body: bytearray, encoding: str, limit: int) -> bytes:
 
 
 def _too_large(limit: int) -> web.HTTPRequestEntityTooLarge:
-    return web.HTTPRequestEntityTooLarge(limit, actual_size=limit + 1)
+    text = f"The body is over the limit of {limit} bytes"
+    return web.HTTPRequestEntityTooLarge(limit, actual_size=limit + 1, text=text)

@@ -5,10 +5,12 @@ from collections.abc import Collection
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from serve.frontend.http.oip_infer import HEADER_LENGTH
 from serve.frontend.http.replies import refusal
 from serve.tasks.validation import brief
 
 _PREFLIGHT_SECONDS = 600
+_EXPOSED_HEADERS = f"X-Request-Id, Retry-After, {HEADER_LENGTH}"
 
 
 def allow_origins(app: web.Application, origins: Collection[str]) -> None:
@@ -22,7 +24,9 @@ def allow_origins(app: web.Application, origins: Collection[str]) -> None:
             return await handler(request)
         if not allows(request):
             origin = brief(request.headers.get("Origin", ""))
-            return refusal(403, f"The origin {origin} is not among the server's cors_origins")
+            return refusal(
+                request, 403, f"The origin {origin} is not among the server's cors_origins"
+            )
         # A wildcard would not cover Authorization, and SDKs add headers of their own.
         wanted = request.headers.get("Access-Control-Request-Headers", "")
         headers = {
@@ -37,7 +41,7 @@ def allow_origins(app: web.Application, origins: Collection[str]) -> None:
         if allows(request):
             origin = "*" if "*" in origins else request.headers["Origin"]
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = _EXPOSED_HEADERS
 
     # Before the check of keys: a browser sends neither key nor certificate with a preflight.
     app.middlewares.insert(0, answer_preflight)

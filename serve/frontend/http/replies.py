@@ -1,16 +1,24 @@
-"""JSON replies, errors and server-sent events, as OpenAI's clients expect them."""
+"""JSON replies, errors and server-sent events, as each protocol's clients expect them."""
 
 import asyncio
 from collections.abc import Iterable
 from typing import Any
 
+import orjson
 from aiohttp import web
 from pydantic_core import to_json
 
+from serve.engines.messages import Array
 from serve.errors import ServeError, TooLarge
+from serve.metrics.requests import Protocol
 from serve.tasks.validation import ContextLengthExceeded, InvalidField
 
 Json = dict[str, Any]
+
+# What writing an array as JSON takes for each of its bytes: the text, and its copy in the reply.
+JSON_GROWTH = 8
+# Values are written this many at a time, since each write holds the GIL.
+_SLICE = 1 << 15
 
 _STATUS = {
     "INVALID_ARGUMENT": 400,
@@ -34,7 +42,21 @@ _ADVICE = {
 }
 
 
-def json_response(body: Json, status: int = 200, headers: Json | None = None) -> web.Response:
+def protocol_of(request: web.Request) -> Protocol:
+    is_oip = f"{request.path}/".startswith("/v2/") and request.path != "/v2/rerank"  # Cohere's.
+    return "oip" if is_oip else "openai"
+
+
+def json_array(values: Array) -> orjson.Fragment:
+    """A flat array. A float32 gets its own shortest digits, and never becomes a Python object."""
+    slices = (values[at : at + _SLICE] for at in range(0, len(values), _SLICE))
+    texts = [orjson.dumps(each, type(each).tolist, orjson.OPT_SERIALIZE_NUMPY) for each in slices]
+    if len(texts) == 1:
+        return orjson.Fragment(texts[0])
+    return orjson.Fragment(b"[%b]" % b",".join(text[1:-1] for text in texts))
+
+
+def json_response(body: object, status: int = 200, headers: Json | None = None) -> web.Response:
     return web.Response(
         body=to_json(body), status=status, headers=headers, content_type="application/json"
     )
@@ -45,9 +67,8 @@ def with_choices(head: Json, choices: Iterable[bytes]) -> bytes:
     return b'%b,"choices":[%b]}' % (to_json(head)[:-1], b",".join(choices))
 
 
-def error_response(error: ServeError) -> web.Response:
-    status = _STATUS.get(_code(error), 500)
-    return json_response(error_body(error), status, _ADVICE.get(status))
+def error_response(request: web.Request, error: ServeError) -> web.Response:
+    return _error_response(request, _STATUS.get(_code(error), 500), error_body(error))
 
 
 def error_body(error: ServeError) -> Json:
@@ -65,9 +86,15 @@ def _code(error: ServeError) -> str:
     return "INVALID_ARGUMENT" if isinstance(error, TooLarge) else error.code
 
 
-def refusal(status: int, message: str) -> web.Response:
+def refusal(request: web.Request, status: int, message: str) -> web.Response:
     """An error of HTTP itself, such as an unknown path."""
-    return json_response(_error(status, message), status)
+    return _error_response(request, status, _error(status, message))
+
+
+def _error_response(request: web.Request, status: int, body: Json) -> web.Response:
+    if protocol_of(request) == "oip":
+        body = {"error": body["error"]["message"]}
+    return json_response(body, status, _ADVICE.get(status))
 
 
 def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:

@@ -1,23 +1,41 @@
 """inference.GRPCInferenceService: the Open Inference Protocol, as Triton's clients speak it."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from importlib.metadata import version
-from typing import ClassVar
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
+from typing import Any, ClassVar
 
-from serve.errors import NotFound, ServeError
+from serve.errors import ServeError
 from serve.frontend.access import Level
-from serve.frontend.call import Origin
-from serve.frontend.catalog import ServedModel
-from serve.frontend.rpc.oip_infer import model_infer, signature
+from serve.frontend.call import Call, Origin
+from serve.frontend.oip import metadata
+from serve.frontend.oip.infer import model_infer
+from serve.frontend.oip.messages import (
+    VERSION,
+    Data,
+    InferReply,
+    InferRequest,
+    RequestedOutput,
+    Tensor,
+)
+from serve.frontend.oip.tensors import datatype_of, raw_bytes
 from serve.frontend.rpc.router import Send, Servicer
-from serve.frontend.rpc.tensors import VERSION, Port
 from serve.frontend.service import Service, forget_frames
 from serve.stubs import open_inference_pb2 as pb
-from serve.tasks.inputs import MAX_ROWS
-from serve.tasks.validation import InvalidField, brief, json_object
+from serve.tasks.validation import InvalidField
 
-_PLATFORM = "warmserve"
+# Each datatype's field of InferTensorContents.
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    "BYTES": "bytes_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+}
+_PARAMETER_FIELDS = {int: "int64_param", float: "double_param", str: "string_param"}
 
 
 class OpenInference(Servicer):
@@ -33,7 +51,6 @@ class OpenInference(Servicer):
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._release = version("warmserve")
 
     async def ServerLive(
         self, request: pb.ServerLiveRequest, origin: Origin
@@ -48,56 +65,32 @@ class OpenInference(Servicer):
     async def ServerMetadata(
         self, request: pb.ServerMetadataRequest, origin: Origin
     ) -> pb.ServerMetadataResponse:
-        extensions = ["classification", "model_configuration", "model_repository"]
-        return pb.ServerMetadataResponse(
-            name=_PLATFORM, version=self._release, extensions=extensions
-        )
+        return pb.ServerMetadataResponse(**metadata.server_metadata())
 
     async def ModelReady(
         self, request: pb.ModelReadyRequest, origin: Origin
     ) -> pb.ModelReadyResponse:
-        ready = request.version in ("", VERSION) and self._service.model_is_ready(request.name)
+        ready = metadata.model_is_ready(self._service, request.name, request.version)
         return pb.ModelReadyResponse(ready=ready)
 
     async def ModelMetadata(
         self, request: pb.ModelMetadataRequest, origin: Origin
     ) -> pb.ModelMetadataResponse:
-        model = self._find(request.name, request.version)
-        ports = signature(model.card)
-        reply = pb.ModelMetadataResponse(name=model.name, versions=[VERSION], platform=_PLATFORM)
-        for port in ports.inputs:
-            reply.inputs.add(name=port.name, datatype=port.datatype, shape=port.input_shape)
-        for port in ports.outputs:
-            reply.outputs.add(name=port.name, datatype=port.datatype, shape=port.shape)
-        return reply
+        fields = metadata.model_metadata(self._service, request.name, request.version)
+        return pb.ModelMetadataResponse(**fields)
 
     async def ModelConfig(
         self, request: pb.ModelConfigRequest, origin: Origin
     ) -> pb.ModelConfigResponse:
-        model = self._find(request.name, request.version)
-        ports = signature(model.card)
-        config = pb.ModelConfig(name=model.name, platform=_PLATFORM, backend=_PLATFORM)
-        config.model_transaction_policy.decoupled = ports.decoupled
-        # These are the rows that one request may have, and `dims` then leave that dimension out.
-        config.max_batch_size = 0 if ports.decoupled else MAX_ROWS
-        first = 0 if ports.decoupled else 1
-        for port in ports.inputs:
-            config.input.add(
-                name=port.name,
-                data_type=_data_type(port),
-                dims=port.input_shape[first:],
-                optional=port.optional,
-            )
-        for port in ports.outputs:
-            config.output.add(name=port.name, data_type=_data_type(port), dims=port.shape[first:])
-        return pb.ModelConfigResponse(config=config)
+        fields = metadata.model_config(self._service, request.name, request.version)
+        return pb.ModelConfigResponse(config=pb.ModelConfig(**fields))
 
     async def ModelInfer(
         self, request: pb.ModelInferRequest, origin: Origin
     ) -> pb.ModelInferResponse:
-        _check_version(request.model_version)
+        metadata.check_version(request.model_version)
         with self._service.admit(request.model_name, None, origin, request.id) as call:
-            return await model_infer(call, request)
+            return await _write(call, await model_infer(call, _read(request)))
 
     async def ModelStreamInfer(
         self, requests: AsyncIterator[tuple[pb.ModelInferRequest, Origin]], send: Send
@@ -110,12 +103,15 @@ class OpenInference(Servicer):
             async with writing:
                 await send(message)
 
+        async def send_part(call: Call, part: InferReply) -> None:
+            await reply(await _write(call, part), False)
+
         async def answer(request: pb.ModelInferRequest, origin: Origin) -> None:
             try:
-                _check_version(request.model_version)
+                metadata.check_version(request.model_version)
                 with self._service.admit(request.model_name, None, origin, request.id) as call:
-                    last = await model_infer(call, request, lambda part: reply(part, False))
-                    await reply(last, True)
+                    last = await model_infer(call, _read(request), partial(send_part, call))
+                    await reply(await _write(call, last), True)
             except ServeError as error:
                 forget_frames(error)
                 await reply(pb.ModelInferResponse(id=request.id), True, f"{error.code}: {error}")
@@ -131,26 +127,14 @@ class OpenInference(Servicer):
     async def RepositoryIndex(
         self, request: pb.RepositoryIndexRequest, origin: Origin
     ) -> pb.RepositoryIndexResponse:
-        reply = pb.RepositoryIndexResponse()
-        for status in self._service.catalog.statuses():
-            if status.state == "ready" or not request.ready:
-                reason = status.message if origin.is_admin else ""
-                reply.models.add(
-                    name=status.name, version=VERSION, state=status.state.upper(), reason=reason
-                )
-        return reply
+        models = metadata.repository_index(self._service, request.ready, origin.is_admin)
+        index = pb.RepositoryIndexResponse.ModelIndex
+        return pb.RepositoryIndexResponse(models=[index(**model) for model in models])
 
     async def RepositoryModelLoad(
         self, request: pb.RepositoryModelLoadRequest, origin: Origin
     ) -> pb.RepositoryModelLoadResponse:
-        for name in request.parameters:
-            if name != "config":
-                raise InvalidField("parameters", f"{brief(name)} is not supported, only config")
-        config = request.parameters["config"]
-        options = json_object("config", config.string_param or config.bytes_param or "{}")
-        if not isinstance(source := options.pop("source", ""), str):
-            raise InvalidField("source", f"must be a hub id or a folder, not {brief(source)}")
-        await self._service.load(request.model_name, source, options)
+        await metadata.load(self._service, request.model_name, _values(request.parameters))
         return pb.RepositoryModelLoadResponse()
 
     async def RepositoryModelUnload(
@@ -159,15 +143,49 @@ class OpenInference(Servicer):
         await self._service.catalog.unload(request.model_name)
         return pb.RepositoryModelUnloadResponse()
 
-    def _find(self, name: str, version: str) -> ServedModel:
-        _check_version(version)
-        return self._service.find(name)
+
+def _read(request: pb.ModelInferRequest) -> InferRequest:
+    raw = len(request.raw_input_contents)
+    if raw and raw != len(request.inputs):
+        raise InvalidField(
+            "raw_input_contents", f"has {raw} items for {len(request.inputs)} inputs"
+        )
+    inputs = (
+        Tensor(t.name, t.datatype, t.shape, _values(t.parameters), partial(_data, request, n))
+        for n, t in enumerate(request.inputs)
+    )
+    outputs = [RequestedOutput(each.name, _values(each.parameters)) for each in request.outputs]
+    return InferRequest(inputs, outputs, _values(request.parameters))
 
 
-def _check_version(version: str) -> None:
-    if version not in ("", VERSION):
-        raise NotFound(f"There is no version {brief(version)}. Every model has only {VERSION!r}")
+def _values(
+    parameters: Mapping[str, pb.InferParameter] | Mapping[str, pb.ModelRepositoryParameter],
+) -> dict[str, Any]:
+    return {
+        name: getattr(each, kind) if (kind := each.WhichOneof("parameter_choice")) else None
+        for name, each in parameters.items()
+    }
 
 
-def _data_type(port: Port) -> pb.DataType.ValueType:
-    return pb.DataType.Value("TYPE_STRING" if port.datatype == "BYTES" else f"TYPE_{port.datatype}")
+def _data(request: pb.ModelInferRequest, position: int) -> Data:
+    tensor = request.inputs[position]
+    if request.raw_input_contents:
+        if tensor.HasField("contents"):
+            raise InvalidField(tensor.name, "has both contents and raw_input_contents")
+        return request.raw_input_contents[position]
+    if tensor.datatype not in _CONTENTS:
+        raise InvalidField(tensor.name, f"{tensor.datatype} travels only in raw_input_contents")
+    return getattr(tensor.contents, _CONTENTS[tensor.datatype])
+
+
+async def _write(call: Call, reply: InferReply) -> pb.ModelInferResponse:
+    def write() -> pb.ModelInferResponse:
+        out = pb.ModelInferResponse(model_name=call.model_name, model_version=VERSION, id=call.id)
+        for name, values in reply.outputs.items():
+            out.outputs.add(name=name, datatype=datatype_of(values), shape=values.shape)
+            out.raw_output_contents.append(raw_bytes(values))
+        for name, value in reply.parameters.items():
+            setattr(out.parameters[name], _PARAMETER_FIELDS[type(value)], value)
+        return out
+
+    return await call.offload(write, reply.size, only_copies=reply.is_numeric)

@@ -2,10 +2,12 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
+import gevent.ssl
 import grpc
 import openai
 import pytest
 import tritonclient.grpc as triton
+import tritonclient.http as triton_http
 import trustme
 import yaml
 
@@ -47,13 +49,23 @@ class Guarded:
             certificate_chain=self.tls.cert,
         )
 
+    def rest(self):
+        return triton_http.InferenceServerClient(
+            self.url.removeprefix("https://"),
+            ssl=True,
+            ssl_options={"ca_certs": self.tls.ca},
+            ssl_context_factory=lambda cafile=None: self.context(module=gevent.ssl),
+            network_timeout=TIMEOUT,
+        )
+
     def channel(self, options=()):
         files = (Path(file).read_bytes() for file in (self.tls.ca, self.tls.key, self.tls.cert))
         credentials = grpc.ssl_channel_credentials(*files)
         return grpc.secure_channel(self.server.address, credentials, options)
 
-    def context(self, with_certificate=True):
-        context = ssl.create_default_context(cafile=self.tls.ca)
+    def context(self, with_certificate=True, module=ssl):
+        context = module.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(self.tls.ca)
         if with_certificate:
             context.load_cert_chain(self.tls.cert, self.tls.key)
         return context
@@ -120,3 +132,16 @@ def api(server):
 @pytest.fixture(scope="session")
 def llama(client):
     return next(model for model in client.status().models if model.name == "llama")
+
+
+@pytest.fixture
+def oip(server):
+    with triton.InferenceServerClient(server.address) as oip:
+        yield oip
+
+
+@pytest.fixture
+def rest(server):
+    address = server.http_url.removeprefix("http://")
+    with triton_http.InferenceServerClient(address, network_timeout=TIMEOUT) as rest:
+        yield rest

@@ -5,6 +5,7 @@ import urllib.request
 
 import numpy as np
 import tritonclient.grpc as triton
+import tritonclient.http as triton_http
 from PIL import Image
 from tritonclient.utils import np_to_triton_dtype
 
@@ -24,9 +25,19 @@ def picture(seed=0):
 
 def tensor(name, values):
     """An input for tritonclient. A list of strings or bytes makes a BYTES tensor."""
-    array = np.array(values, object if isinstance(values[0], str | bytes) else None)
+    array = _array(values)
     made = triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
     return made.set_data_from_numpy(array)
+
+
+def rest_tensor(name, values, binary=True):
+    array = _array(values)
+    made = triton_http.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+    return made.set_data_from_numpy(array, binary)
+
+
+def _array(values):
+    return np.array(values, object if isinstance(values[0], str | bytes) else None)
 
 
 def text_inputs(prompt, stream=None, exclude=None, **sampling):

@@ -76,12 +76,28 @@ def test_every_grpc_method_has_its_guard(guarded, path):
 
 
 @pytest.mark.parametrize(
-    ("path", "body"), [("/metrics", None), ("/v1/models", None), ("/v1/completions", COMPLETION)]
+    ("path", "body"),
+    [
+        *((path, None) for path in ("/metrics", "/v1/models", "/v2", "/v2/models/pair/config")),
+        ("/v1/completions", COMPLETION),
+        ("/v2/models/llama/generate", {"text_input": "Hello", "max_tokens": 1}),
+        ("/v2/repository/index", {}),
+    ],
 )
 def test_http_needs_a_key_and_a_certificate(guarded, path, body):
     assert guarded.http(path, body)[0] == 200
     for lacking in {"key": None}, {"key": "wrong"}, {"with_certificate": False}:
         assert guarded.http(path, body, **lacking)[0] == 401
+
+
+@pytest.mark.parametrize("change", ["load", "unload"])
+def test_changes_over_http_need_the_admin_key_and_never_come_from_a_page(guarded, server, change):
+    path = f"/v2/repository/models/absent/{change}"
+    assert [guarded.http(path, {}, key)[0] for key in (None, KEY, ADMIN_KEY)] == [401, 403, 404]
+    assert http(server.http_url + path, {})[0] == 404
+    status, reply = http(server.http_url + path, {}, {"Origin": "https://example.com"})
+    assert status == 403
+    assert "a web page" in json.loads(reply)["error"]
 
 
 def test_a_malformed_header_does_not_put_its_key_in_the_log(guarded):
@@ -91,7 +107,8 @@ def test_a_malformed_header_does_not_put_its_key_in_the_log(guarded):
 
 
 def test_probes_need_nothing(guarded):
-    for path in "/healthz", "/readyz", "/health":
+    oip = "/v2/health/live", "/v2/health/ready", "/v2/models/pair/ready"
+    for path in "/healthz", "/readyz", "/health", *oip:
         assert guarded.http(path, key=None, with_certificate=False)[0] == 200
     with guarded.channel() as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())

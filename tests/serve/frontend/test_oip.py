@@ -19,12 +19,6 @@ SAMPLED = {"temperature": 1.5, "seed": 7, "max_tokens": 32, "ignore_eos": True}
 WITH_KEY = {"authorization": f"Bearer {KEY}"}
 
 
-@pytest.fixture
-def oip(server):
-    with triton.InferenceServerClient(server.address) as oip:
-        yield oip
-
-
 @pytest.fixture(scope="module")
 def pixels(tiny_vit):
     names = "preprocessor_config.json", "config.json"

@@ -8,9 +8,9 @@ from serve.engines.cards import Card, ImageInput, Output, TensorInput
 from serve.engines.messages import Array
 from serve.errors import InvalidArgument
 from serve.frontend.call import Call
-from serve.frontend.rpc import tensors
-from serve.frontend.rpc.tensors import Port, Signature
-from serve.stubs import open_inference_pb2 as pb
+from serve.frontend.oip import tensors
+from serve.frontend.oip.messages import InferReply
+from serve.frontend.oip.tensors import Port, Signature
 from serve.tasks.infer import infer
 from serve.tasks.inputs import Images, Inputs, Tensors
 
@@ -29,14 +29,14 @@ def signature(card: Card) -> Signature:
 
 async def encode(
     call: Call, inputs: tensors.Inputs, wanted: dict[str, int], ignored: list[str]
-) -> pb.ModelInferResponse:
+) -> InferReply:
     """An input that is passed over is added to `ignored`."""
     chosen: Inputs
     if given := call.card.get(TensorInput):
         chosen = Tensors(_names(given), inputs.rows, inputs.array)
     else:
         chosen = await _pictures(call, inputs, ignored)
-    return await infer(call, chosen, wanted, partial(_reply, call, wanted))
+    return await infer(call, chosen, wanted, partial(_reply, wanted))
 
 
 def _names(given: TensorInput) -> list[str]:
@@ -56,13 +56,11 @@ async def _pictures(call: Call, inputs: tensors.Inputs, ignored: list[str]) -> I
     return Images("image", files) if files else Tensors(["pixel_values"], inputs.rows, inputs.array)
 
 
-def _reply(
-    call: Call, wanted: dict[str, int], results: Iterator[tuple[Output, Array]]
-) -> pb.ModelInferResponse:
-    reply = tensors.new_reply(call)
+def _reply(wanted: dict[str, int], results: Iterator[tuple[Output, Array]]) -> InferReply:
+    reply = InferReply()
     for output, values in results:
         if classes := wanted[output.name]:
             tensors.add_classes(reply, output.name, values, classes, output.labels)
         else:
-            tensors.add_array(reply, output.name, values)
+            reply.add_array(output.name, values)
     return reply

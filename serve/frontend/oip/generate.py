@@ -12,9 +12,9 @@ from pydantic_core import to_json
 from quant.inputs.tokenizer import Tokenizer
 from serve.engines.messages import Logprob
 from serve.frontend.call import Call
-from serve.frontend.rpc import tensors
-from serve.frontend.rpc.tensors import Port, Signature
-from serve.stubs import open_inference_pb2 as pb
+from serve.frontend.oip import tensors
+from serve.frontend.oip.messages import InferReply, InferRequest
+from serve.frontend.oip.tensors import Port, Signature
 from serve.tasks.chat.parser import Part
 from serve.tasks.constraints import ConstraintFields
 from serve.tasks.generate import Generation, generations
@@ -23,7 +23,7 @@ from serve.tasks.reader import Delta
 from serve.tasks.sampling import SamplingParameters
 from serve.tasks.validation import MAX_TEXT_BYTES, InvalidField, check_count
 
-SendPart = Callable[[pb.ModelInferResponse], Awaitable[None]]
+SendPart = Callable[[InferReply], Awaitable[None]]
 
 _OUTPUTS = (
     Port("text_output", "BYTES", (-1,)),
@@ -59,11 +59,11 @@ PARAMETERS = frozenset(_Parameters.model_fields) - {"prompt_logprobs"}
 
 async def generate(
     call: Call,
-    request: pb.ModelInferRequest,
+    request: InferRequest,
     inputs: tensors.Inputs,
     wanted: list[str],
     send_part: SendPart | None,
-) -> pb.ModelInferResponse:
+) -> InferReply:
     """The last reply. A text that asks to be streamed sends its earlier ones to `send_part`."""
     prompt = await call.offload(lambda: _prompt(inputs), call.size, only_copies=True)
     parameters = await _parameters(call, request, inputs)
@@ -99,19 +99,14 @@ def _prompt(inputs: tensors.Inputs) -> str:
         raise InvalidField("text_input", f"is not UTF-8 at byte {error.start}") from None
 
 
-async def _parameters(
-    call: Call, request: pb.ModelInferRequest, inputs: tensors.Inputs
-) -> _Parameters:
+async def _parameters(call: Call, request: InferRequest, inputs: tensors.Inputs) -> _Parameters:
     """From the `sampling_parameters` input, over any that are among the request's parameters."""
-    given: dict[str, Any] = {
-        name: getattr(parameter, kind)
-        for name in PARAMETERS.intersection(request.parameters)
-        if (kind := (parameter := request.parameters[name]).WhichOneof("parameter_choice"))
-    }
+    known = PARAMETERS.intersection(request.parameters)
+    given = {name: request.parameters[name] for name in known}
     if "sampling_parameters" in inputs:
         (text,) = inputs.strings("sampling_parameters")
         given |= await call.read_json("sampling_parameters", text)
-    if isinstance(token := given.get("stop_token_ids"), int):  # A parameter cannot be a list.
+    if isinstance(token := given.get("stop_token_ids"), int):  # gRPC has no list parameter.
         given["stop_token_ids"] = [token]
     if given.get("prompt_logprobs") is not None:
         raise InvalidField("prompt_logprobs", "is not supported")
@@ -136,7 +131,7 @@ class _Texts:
         self._unsent = [Delta([Part("content", opening)]) for _ in generations]
         self._cumulative_logprobs = [0.0] * len(generations)
 
-    async def run(self, send_part: SendPart | None) -> pb.ModelInferResponse:
+    async def run(self, send_part: SendPart | None) -> InferReply:
         places = self._call.take_places(len(self._generations))
         sending = asyncio.Lock()  # Replies leave in the order in which they were cut.
 
@@ -153,35 +148,35 @@ class _Texts:
             for index, generation in enumerate(self._generations):
                 group.create_task(follow(index, generation))
         last = await self._next_reply()
-        last.parameters["prompt_tokens"].int64_param = len(self._generations[0].prompt)
+        last.parameters["prompt_tokens"] = len(self._generations[0].prompt)
         generated = sum(generation.generated_tokens for generation in self._generations)
-        last.parameters["generated_tokens"].int64_param = generated
+        last.parameters["generated_tokens"] = generated
         return last
 
-    async def _next_reply(self) -> pb.ModelInferResponse:
+    async def _next_reply(self) -> InferReply:
         deltas, sums = self._unsent, list(self._cumulative_logprobs)
         self._unsent = [Delta(finish_reason=delta.finish_reason) for delta in deltas]
         size = sum(delta.size for delta in deltas)
         return await self._call.offload(lambda: self._reply(deltas, sums), size)
 
-    def _reply(self, deltas: list[Delta], sums: list[float]) -> pb.ModelInferResponse:
-        reply, shape = tensors.new_reply(self._call), (len(deltas),)
+    def _reply(self, deltas: list[Delta], sums: list[float]) -> InferReply:
+        reply, shape = InferReply(), (len(deltas),)
         counts = [len(delta.tokens) for delta in deltas]
         for name in self._wanted:
             if name == "text_output":
-                tensors.add_strings(reply, name, shape, (delta.text for delta in deltas))
+                reply.add_strings(name, shape, (delta.text for delta in deltas))
             elif name == "finish_reason":
-                tensors.add_strings(reply, name, shape, (d.finish_reason or "" for d in deltas))
+                reply.add_strings(name, shape, (d.finish_reason or "" for d in deltas))
             elif name == "logprobs":
-                tensors.add_strings(reply, name, shape, map(self._logprobs, deltas))
+                reply.add_strings(name, shape, map(self._logprobs, deltas))
             elif name == "cumulative_logprob":
-                tensors.add_array(reply, name, np.array(sums, np.float32))
+                reply.add_array(name, np.array(sums, np.float32))
             elif name == "num_output_tokens":
-                tensors.add_array(reply, name, np.array(counts, np.uint32))
+                reply.add_array(name, np.array(counts, np.uint32))
             else:
                 prompt = self._generations[0].prompt
-                tensors.add_array(reply, name, np.array([len(prompt)], np.uint32))
-        reply.parameters["token_count"].int64_param = sum(counts)
+                reply.add_array(name, np.array([len(prompt)], np.uint32))
+        reply.parameters["token_count"] = sum(counts)
         return reply
 
     def _logprobs(self, delta: Delta) -> str:

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from serve.engines.cards import Card
 from serve.frontend.call import Call
-from serve.frontend.rpc import oip_encode, oip_generate, tensors
-from serve.stubs import open_inference_pb2 as pb
+from serve.frontend.oip import encode, generate, tensors
+from serve.frontend.oip.messages import InferReply, InferRequest
 from serve.tasks.validation import brief
 
 # Triton's clients send this one by themselves, and a last reply is always marked here.
@@ -18,33 +18,33 @@ log = logging.getLogger(__name__)
 
 
 def signature(card: Card) -> tensors.Signature:
-    return oip_generate.SIGNATURE if card.engine == "generate" else oip_encode.signature(card)
+    return generate.SIGNATURE if card.engine == "generate" else encode.signature(card)
 
 
 async def model_infer(
-    call: Call, request: pb.ModelInferRequest, send_part: oip_generate.SendPart | None = None
-) -> pb.ModelInferResponse:
+    call: Call, request: InferRequest, send_part: generate.SendPart | None = None
+) -> InferReply:
     """The last reply. A text that asks to be streamed sends its earlier ones to `send_part`."""
     ports = signature(call.card)
-    inputs = tensors.Inputs(request, ports.inputs)
-    wanted = tensors.wanted_outputs(request, ports.outputs)
+    inputs = tensors.Inputs(request.inputs, ports.inputs)
+    wanted = tensors.wanted_outputs(request.outputs, ports.outputs)
     if call.card.engine == "generate":
-        ignored = _unknown(request, oip_generate.PARAMETERS)
-        reply = await oip_generate.generate(call, request, inputs, list(wanted), send_part)
+        ignored = _unknown(request, generate.PARAMETERS)
+        reply = await generate.generate(call, request, inputs, list(wanted), send_part)
     else:
         ignored = _unknown(request, ())
-        reply = await oip_encode.encode(call, inputs, wanted, ignored)
+        reply = await encode.encode(call, inputs, wanted, ignored)
     if ignored:
         warning = f"Not supported, and ignored: {', '.join(ignored)}"
-        reply.parameters["warning"].string_param = warning
+        reply.parameters["warning"] = warning
         _warn_once(call.model_name, warning)
-    reply.parameters["queue_seconds"].double_param = call.timing.queue
-    reply.parameters["compute_seconds"].double_param = call.timing.compute
-    reply.parameters["batch_size"].int64_param = call.timing.batch_size
+    reply.parameters["queue_seconds"] = float(call.timing.queue)
+    reply.parameters["compute_seconds"] = float(call.timing.compute)
+    reply.parameters["batch_size"] = call.timing.batch_size
     return reply
 
 
-def _unknown(request: pb.ModelInferRequest, known: Collection[str]) -> list[str]:
+def _unknown(request: InferRequest, known: Collection[str]) -> list[str]:
     """Triton passes any parameter on to a model, so clients expect none to be refused."""
     names = sorted(set(request.parameters).difference(known, _HARMLESS))
     more = [f"{len(names) - 8} more"] if len(names) > 8 else []
