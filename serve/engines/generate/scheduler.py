@@ -20,7 +20,7 @@ from serve.engines.generate.timer import StepTimer, Work
 CHEAP_PADDING = 12
 # By default, prompts may stretch a step to this many times what its streams need, or to a time
 # that no reader notices. Shorter steps would spend a prompt's time on reading the weights.
-STRETCH, UNNOTICED_SECONDS = 3.5, 0.02
+STRETCH, UNNOTICED_SECONDS = 3.0, 0.035
 # Whatever the budget, prompts may add this much to a step's time, and this many tokens. Less would
 # slow them many times over, and hardly help a stream.
 LEAST_STRETCH, LEAST_TOKENS = 1.25, 8
