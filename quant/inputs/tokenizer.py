@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 import jinja2
 import jinja2.ext
@@ -19,6 +19,8 @@ import tokenizers
 from quant.errors import InputError, ModelError
 from quant.inputs.tokenizer_config import assemble
 from quant.sources.source import TOOL_TEMPLATE_FILE, read_json
+
+Side = Literal["left", "right"]
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # For each role, the shortest chat that templates accept it in.
@@ -39,6 +41,7 @@ class TokenizerFiles:
     end_token: int | None = None
     split_special_tokens: bool = False  # In a text, they are spelled out as ordinary tokens.
     tool_template: str | None = field(default=None, repr=False)  # For a chat that has tools.
+    truncation_side: Side = "right"
 
     @classmethod
     def read(cls, folder: Path, chat_template: str | None = None) -> Self:
@@ -63,7 +66,8 @@ class TokenizerFiles:
             _compile(each)
         end_token = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
         split = bool(settings.get("split_special_tokens"))
-        return cls(backend.to_str(), special, template, end_token, split, tool_template)
+        side: Side = "left" if settings.get("truncation_side") == "left" else "right"
+        return cls(backend.to_str(), special, template, end_token, split, tool_template, side)
 
 
 def is_template(setting: str) -> bool:
@@ -160,13 +164,14 @@ class Tokenizer:
         backend.no_padding()
         backend.encode_special_tokens = files.split_special_tokens
         self._special_tokens = files.special_tokens
-        self.chat_template = files.chat_template
+        self.chat_template, self.truncation_side = files.chat_template, files.truncation_side
         self._template = _compile(files.chat_template) if files.chat_template else None
         self._tool_template = _compile(files.tool_template) if files.tool_template else None
 
         vocabulary = backend.get_vocab()
         #: No token stands for more characters, which bounds a text's tokens before encoding it.
         self.longest_token: int = max(map(len, vocabulary))
+        self.size: int = max(vocabulary.values()) + 1
         added = backend.get_added_tokens_decoder()
         self._added = frozenset(added)
         #: The ids that decoding leaves out.
@@ -178,11 +183,36 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Special tokens are those that tokenizer.json puts around a text, such as BOS."""
+        return self.encode_all([text], add_special_tokens)[0]
+
+    def encode_all(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         try:
-            text.encode()
+            for text in texts:
+                text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"character {error.start} is half of a surrogate pair") from None
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    @cached_property
+    def single_template(self) -> list[list[int]]:
+        """The special tokens before a text, and after it."""
+        return self._special_tokens_around("a")
+
+    @cached_property
+    def pair_template(self) -> list[list[int]]:
+        """Those before two texts, between them, and after them."""
+        return self._special_tokens_around("a", "a")
+
+    def _special_tokens_around(self, *texts: str) -> list[list[int]]:
+        encoding, place = self._backend.encode(*texts), 0
+        places: list[list[int]] = [[] for _ in range(len(texts) + 1)]
+        for id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
+            if text is None:
+                places[place].append(id)
+            else:
+                place = text + 1
+        return places
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """The text of `ids` as a whole text."""

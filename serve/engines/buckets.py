@@ -1,7 +1,7 @@
 """Which compiled sizes a model has, and which of them serve a given number of rows."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 Warm = Literal["all", "none"] | tuple[int, ...]
@@ -15,6 +15,18 @@ def powers_of_two(largest: int) -> tuple[int, ...]:
 def covering(buckets: Sequence[int], size: int) -> int:
     """The smallest of the ascending `buckets` that holds `size`, or else the largest."""
     return buckets[min(bisect_left(buckets, size), len(buckets) - 1)]
+
+
+def fill(weights: Sequence[int], capacity: int) -> Iterator[tuple[slice, int]]:
+    """Consecutive rows that together weigh at most `capacity`, or a single one, and that weight."""
+    start = total = 0
+    for index, weight in enumerate(weights):
+        if total and total + weight > capacity:
+            yield slice(start, index), total
+            start, total = index, 0
+        total += weight
+    if total:
+        yield slice(start, len(weights)), total
 
 
 def plan_splits(buckets: Sequence[int], max_rows: int, *, pad: bool) -> list[tuple[int, ...]]:

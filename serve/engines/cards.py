@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, TypeVar
 
 from quant.inputs.images import Preprocessing
+from quant.inputs.texts import TextFormat
 from quant.inputs.tokenizer import TokenizerFiles
 from quant.options import ClassScores
 from quant.sources.generation import GenerationDefaults
+from serve.engines.messages import Row
 
 EngineName = Literal["encode", "generate"]
-ModelKind = Literal["vision", "text", "module"]
+ModelKind = Literal["vision", "text", "encoder", "module"]
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,26 @@ class Input:
 
 @dataclass(frozen=True)
 class TextInput(Input):
-    kind = "text"
+    kind: ClassVar[ModelKind] = "text"
 
     tokenizer: TokenizerFiles
     vocab_size: int
     max_context: int
+
+
+@dataclass(frozen=True)
+class EncoderInput(TextInput):
+    """Whole texts, for the encode engine. A row is the `Tokens` of one."""
+
+    kind = "encoder"
+
+    format: TextFormat
+    max_batch_texts: int
+    max_batch_tokens: int
+
+    @staticmethod
+    def takes(row: Row) -> bool:
+        return row[0].ndim == 1
 
 
 @dataclass(frozen=True)
@@ -76,6 +93,14 @@ class Task:
 
 
 @dataclass(frozen=True)
+class ZeroShot:
+    """A label's logit is `scale` times the cosine of its embedding and the input's, plus `bias`."""
+
+    scale: float
+    bias: float
+
+
+@dataclass(frozen=True)
 class Classify(Task):
     name = "classify"
     engine = "encode"
@@ -83,9 +108,12 @@ class Classify(Task):
     position: int  # Of the logits, in a row of outputs.
     labels: tuple[str, ...]
     scores: ClassScores = "softmax"
+    zero_shot: ZeroShot | None = None  # Then requests bring labels, and `position` is Embed's.
 
     @property
     def outputs(self) -> Sequence[Output]:
+        if self.zero_shot:
+            return ()
         spec = TensorSpec((len(self.labels),), "float32")
         return [Output("logits", self.position, spec, self.labels)]
 
@@ -97,10 +125,20 @@ class Embed(Task):
 
     position: int  # Of the embedding, in a row of outputs.
     width: int
+    normalized: bool = False
 
     @property
     def outputs(self) -> Sequence[Output]:
         return [Output("embedding", self.position, TensorSpec((self.width,), "float32"))]
+
+
+@dataclass(frozen=True)
+class Rerank(Task):
+    name = "rerank"
+    engine = "encode"
+
+    position: int  # Of a pair's one logit, in a row of outputs.
+    scores: ClassScores
 
 
 @dataclass(frozen=True)
@@ -169,3 +207,16 @@ class Card:
     def max_context(self) -> int:
         """Zero if it takes no text."""
         return text.max_context if (text := self.get(TextInput)) else 0
+
+    @property
+    def batch_capacity(self) -> int:
+        """What a batch of the encode engine holds: tokens if the model takes texts, or rows."""
+        return text.max_batch_tokens if (text := self.get(EncoderInput)) else self.max_batch
+
+    def weigh(self, rows: Sequence[Row]) -> list[int]:
+        """How much of that capacity each row takes."""
+        if (text := self.get(EncoderInput)) is None:
+            return [1] * len(rows)
+        least = text.max_batch_tokens // text.max_batch_texts
+        picture = max(1, text.max_batch_tokens // self.max_batch)
+        return [max(len(row[0]), least) if text.takes(row) else picture for row in rows]

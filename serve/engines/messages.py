@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
 from serve.errors import ServeError
@@ -28,6 +29,13 @@ class EngineInfo:
 
 # One row of a batch: a model's inputs or its outputs, with no batch dimension.
 Row = tuple[Array, ...]
+
+_LEAST_NORM = 1e-12  # So that a vector of zeros stays one.
+
+
+def unit_vectors(vectors: Array) -> Array:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), _LEAST_NORM)
+
 
 FinishReason = Literal["stop", "length"]
 

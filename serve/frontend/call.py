@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from quant.inputs.images import NeedsMemory, Preprocessing, decode_image
 from quant.inputs.tokenizer import Tokenizer, TokenizerFiles
 from quant.system import usable_cpus
 from serve.engines.cards import TextInput
-from serve.engines.messages import Row, TextRequest, TextUpdate
+from serve.engines.messages import Array, Row, TextRequest, TextUpdate
 from serve.errors import TooLarge
 from serve.frontend.admission import Admission
 from serve.frontend.catalog import ServedModel
@@ -57,6 +58,7 @@ class Preprocessor:
         self.threads = min(max(usable_cpus() // 2, 2), 8)
         self.pool = ThreadPoolExecutor(self.threads, thread_name_prefix="decode")
         self.grammar_pool = ThreadPoolExecutor(self.threads, thread_name_prefix="grammar")
+        self.label_cache = OrderedDict[str, Array]()
         if text := model.card.get(TextInput):
             # Built now, or the first request would wait for it.
             self.text = self.pool.submit(_read_text_files, text.tokenizer, model.settings)
@@ -119,6 +121,10 @@ class Call:
     def size(self) -> int:
         return self._bytes
 
+    @property
+    def label_cache(self) -> OrderedDict[str, Array]:
+        return self._preprocessor.label_cache
+
     def release(self) -> None:
         self._admission.release(self._requests, self._bytes)
 
@@ -169,17 +175,22 @@ class Call:
         return self._model.generate(request, self.timing.decode, on_replica=note_replica)
 
     async def decode_images(
-        self, field: str, files: Sequence[bytes], preprocessing: Preprocessing
+        self,
+        field: str,
+        files: Sequence[bytes],
+        preprocessing: Preprocessing,
+        places: Sequence[int] = (),
     ) -> list[Row]:
         rows: list[Row] = []
+        names = [f"{field}[{n}]" for n in places or range(len(files))]
         with self.decoding():
             # A few at a time, so that other requests get their turn and a cancelled one stops.
             while turn := range(len(files))[len(rows) :][: self._preprocessor.threads]:
-                jobs = [partial(_image_row, field, files, n, preprocessing) for n in turn]
+                jobs = [partial(_image_row, names[n], files[n], preprocessing) for n in turn]
                 tries = (self._in_thread(partial(job, _FREE_SCRATCH_BYTES)) for job in jobs)
                 for n, job, row in zip(turn, jobs, await asyncio.gather(*tries), strict=True):
                     while isinstance(row, int):
-                        what = f"decoding {field}[{n}]"
+                        what = f"decoding {names[n]}"
                         row = await self._with_scratch(partial(job, row), row, what)
                     rows.append(row)
         return rows
@@ -210,12 +221,10 @@ class Call:
         return await asyncio.shield(running)
 
 
-def _image_row(
-    field: str, files: Sequence[bytes], n: int, preprocessing: Preprocessing, max_bytes: int
-) -> Row | int:
+def _image_row(field: str, file: bytes, preprocessing: Preprocessing, max_bytes: int) -> Row | int:
     """The picture, or the bytes that it needs if `max_bytes` are too few."""
-    with blaming(f"{field}[{n}]"):
+    with blaming(field):
         try:
-            return (decode_image(files[n], preprocessing, max_bytes),)
+            return (decode_image(file, preprocessing, max_bytes),)
         except NeedsMemory as need:
             return need.size

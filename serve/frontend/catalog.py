@@ -46,7 +46,7 @@ class ServedModel:
         self.holds = 0
         self.pool = Pool(view.settings, metrics.record, local_sockets)
         self._metrics = metrics
-        self._batcher = Batcher(self.pool, self.card.max_batch, metrics)
+        self._batcher = Batcher(self.pool, self.card, metrics)
         self._streams = Streams(self.pool, metrics)
 
     @contextmanager

@@ -35,6 +35,9 @@ class ModelSeries:
     generated_tokens: Counter
     reasoning_tokens: Counter
     tool_calls: Counter
+    truncated_texts: Counter
+    label_cache_hits: Counter
+    label_cache_misses: Counter
     admitted_requests: Gauge
     admitted_requests_limit: Gauge
     admitted_bytes: Gauge
@@ -65,6 +68,9 @@ class RequestMetrics:
             counter("generated_tokens", "Generated tokens that were passed on to clients."),
             counter("reasoning_tokens", "Those of them that were thinking."),
             counter("tool_calls", "Tool calls that were passed on to clients."),
+            counter("truncated_texts", "Texts that were cut to an encoder's length."),
+            counter("label_cache_hits", "Zero-shot labels whose vectors were cached."),
+            counter("label_cache_misses", "Zero-shot labels that had to be encoded."),
             gauge("admitted_requests", "Requests that wait or run."),
             gauge("admitted_requests_limit", "How many may, before the rest are refused."),
             gauge("admitted_bytes", "Bytes that waiting and running requests hold."),

@@ -1,5 +1,6 @@
 """What a task may ask of the frontend that admitted its request."""
 
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Protocol, TypeVar
 from quant.inputs.images import Preprocessing
 from quant.inputs.tokenizer import Tokenizer
 from serve.engines.cards import Card
-from serve.engines.messages import Row, TextRequest, TextUpdate
+from serve.engines.messages import Array, Row, TextRequest, TextUpdate
 from serve.metrics.requests import ModelSeries
 from serve.tasks.chat.dialect import Dialect
 
@@ -40,6 +41,10 @@ class Context(Protocol):
     timing: Timing
 
     @property
+    def label_cache(self) -> OrderedDict[str, Array]:
+        """The vectors of zero-shot labels, for all requests to this version of the model."""
+
+    @property
     def size(self) -> int:
         """The bytes that it has reserved."""
 
@@ -59,9 +64,13 @@ class Context(Protocol):
         """As `decode`, for grammars. They have threads of their own, so they delay no prompt."""
 
     async def decode_images(
-        self, field: str, files: Sequence[bytes], preprocessing: Preprocessing
+        self,
+        field: str,
+        files: Sequence[bytes],
+        preprocessing: Preprocessing,
+        places: Sequence[int] = (),
     ) -> list[Row]:
-        """A row for each file. Errors call the files `field`."""
+        """A row for each file. Errors call the files `field`, at their `places` in it."""
 
     async def tokenizer(self) -> Tokenizer: ...
 

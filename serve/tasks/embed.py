@@ -3,16 +3,29 @@
 import numpy as np
 
 from serve.engines.cards import Embed
-from serve.engines.messages import Array
+from serve.engines.messages import Array, unit_vectors
 from serve.tasks.context import Context
 from serve.tasks.inputs import Inputs
+from serve.tasks.validation import InvalidField
 
-_LEAST_NORM = 1e-12  # So that a vector of zeros stays one.
+_VALUE_BYTES = 32  # In its row, in the result, and as text in the reply.
 
 
-async def embed(call: Context, inputs: Inputs, normalize: bool) -> list[Array]:
-    position = call.card[Embed].position
-    vectors = [row[position] for row in await call.encode(await inputs.rows(call))]
-    if normalize:
-        return [vector / max(np.linalg.norm(vector), _LEAST_NORM) for vector in vectors]
-    return vectors
+async def embed(
+    call: Context, inputs: Inputs, normalize: bool, dimensions: int | None = None
+) -> Array:
+    """float32 [inputs, dimensions]. A model that normalizes does so whatever `normalize` says,
+    and again when `dimensions` has cut its vectors."""
+    task = call.card[Embed]
+    if dimensions is not None and not 1 <= dimensions <= task.width:
+        raise InvalidField("dimensions", f"is {dimensions}, and must be from 1 to {task.width}")
+    size = inputs.num_rows * task.width * _VALUE_BYTES
+    call.reserve(size=size, what="its vectors")
+    rows = await call.encode(await inputs.rows(call))
+    rescale = (dimensions or task.width) < task.width if task.normalized else normalize
+
+    def gather() -> Array:
+        vectors = np.array([row[task.position] for row in rows])[:, :dimensions]
+        return unit_vectors(vectors) if rescale else np.ascontiguousarray(vectors)
+
+    return await call.offload(gather, size, only_copies=True)

@@ -1,15 +1,22 @@
 """A request's inputs to the encode engine. Each form checks itself and becomes rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from serve.engines.cards import ImageInput
+from quant.inputs.texts import Pair, Text
+from serve.engines.cards import EncoderInput, ImageInput
 from serve.engines.messages import Array, Row
 from serve.tasks.context import Context
+from serve.tasks.texts import TextOptions, text_rows
 from serve.tasks.validation import InvalidField
 
-MAX_ROWS = 1024
+__all__ = ["Inputs", "Item", "Items", "Pair", "Tensors", "TextOptions", "check_row_count"]
+
+MAX_ROWS = 1024  # Of pictures or tensors.
+MAX_TEXTS = 2048
+
+Item = Text | bytes  # Bytes are a picture's file.
 
 
 class Inputs(Protocol):
@@ -19,24 +26,50 @@ class Inputs(Protocol):
     async def rows(self, call: Context) -> list[Row]: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Images:
-    field: str  # What errors call them.
-    files: Sequence[bytes]
+class Items:
+    """Texts, pairs of texts, token ids and pictures, in any mix that the model takes."""
 
-    def __post_init__(self) -> None:
-        check_row_count(self.field, len(self.files))
-
-    @property
-    def num_rows(self) -> int:
-        return len(self.files)
+    def __init__(
+        self, field: str, items: Sequence[Item], options: TextOptions | None = None
+    ) -> None:
+        """Errors call them `field`."""
+        pictures = sum(isinstance(item, bytes) for item in items)
+        check_row_count(field, len(items), MAX_TEXTS if pictures < len(items) else MAX_ROWS)
+        if pictures:
+            check_row_count(field, pictures)
+        self.num_rows = len(items)
+        self.num_tokens = 0  # Of the texts, once they are rows.
+        self._field, self._options = field, options or TextOptions()
+        self._pictures = {n: item for n, item in enumerate(items) if isinstance(item, bytes)}
+        self._texts = {n: item for n, item in enumerate(items) if not isinstance(item, bytes)}
 
     async def rows(self, call: Context) -> list[Row]:
+        self._require(call, self._pictures, ImageInput in call.card, "a picture", "texts")
+        self._require(call, self._texts, EncoderInput in call.card, "a text", "pictures")
+        rows: dict[int, Row] = {}
+        if self._texts:
+            made, self.num_tokens = await text_rows(call, self._field, self._texts, self._options)
+            rows.update(zip(self._texts, made, strict=True))
+        if self._pictures:
+            rows.update(zip(self._pictures, await self._picture_rows(call), strict=True))
+        return [rows[n] for n in range(self.num_rows)]
+
+    def _require(
+        self, call: Context, items: Mapping[int, object], taken: bool, what: str, instead: str
+    ) -> None:
+        if items and not taken:
+            raise InvalidField(
+                f"{self._field}[{min(items)}]",
+                f"is {what}, and model {call.model_name!r} takes only {instead}",
+            )
+
+    async def _picture_rows(self, call: Context) -> list[Row]:
         preprocessing = call.card[ImageInput].preprocessing
         # A file of a hundred bytes decodes to as many pixels as any other.
-        pixels = len(self.files) * preprocessing.height * preprocessing.width
+        pixels = len(self._pictures) * preprocessing.height * preprocessing.width
         call.reserve(size=3 * pixels, what="its resized pictures")
-        return await call.decode_images(self.field, self.files, preprocessing)
+        files = list(self._pictures.values())
+        return await call.decode_images(self._field, files, preprocessing, list(self._pictures))
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +92,6 @@ class Tensors:
         return [tuple(array[n, ...] for array in arrays) for n in range(count)]
 
 
-def check_row_count(field: str, count: int) -> None:
-    if not 1 <= count <= MAX_ROWS:
-        raise InvalidField(field, f"has {count} items, and needs from 1 to {MAX_ROWS}")
+def check_row_count(field: str, count: int, limit: int = MAX_ROWS) -> None:
+    if not 1 <= count <= limit:
+        raise InvalidField(field, f"has {count} items, and needs from 1 to {limit}")

@@ -13,6 +13,8 @@ from serve.cluster.messages import ReplicaLost
 from serve.cluster.routing.link import Link
 from serve.cluster.routing.pool import Pool
 from serve.cluster.transport.calls import DropRows, Ping, RunBatch
+from serve.engines.buckets import fill
+from serve.engines.cards import Card
 from serve.engines.messages import Row
 from serve.errors import FailedPrecondition, ServeError, Unavailable
 from serve.metrics.models import ModelMetrics
@@ -39,6 +41,7 @@ class _Piece:
 
     request_id: str
     rows: Sequence[Row]
+    weight: int  # Of a batch's capacity.
     reply: asyncio.Future[BatchReply]
     queued_at: float
     suspect: bool = False  # It was on a replica that was lost.
@@ -48,12 +51,12 @@ class _Piece:
 class Batcher:
     """A request whose replica is lost runs once more, alone. If that one is lost too, it fails."""
 
-    def __init__(self, pool: Pool, max_batch: int, metrics: ModelMetrics) -> None:
+    def __init__(self, pool: Pool, card: Card, metrics: ModelMetrics) -> None:
         self._pool = pool
-        self._max_batch = max_batch
+        self._card, self._capacity = card, card.batch_capacity
         self._metrics = metrics
         self._queue: deque[_Piece] = deque()
-        self._queued_rows = 0
+        self._queued_weight = 0
         self._depths: Counter[Link] = Counter()
         self._sending: set[asyncio.Task[None]] = set()
         self._keys = (f"{prefix}.{n}" for prefix in [uuid.uuid4().hex] for n in itertools.count())
@@ -62,13 +65,13 @@ class Batcher:
         pool.on_change = self._wake
 
     async def run(self, rows: Sequence[Row], request_id: str) -> BatchReply:
-        now, size = time.monotonic(), self._max_batch
+        now = time.monotonic()
         pieces = [
-            _Piece(request_id, rows[start : start + size], self._loop.create_future(), now)
-            for start in range(0, len(rows), size)
+            _Piece(request_id, rows[span], weight, self._loop.create_future(), now)
+            for span, weight in fill(self._card.weigh(rows), self._capacity)
         ]
         self._queue += pieces
-        self._count(len(rows))
+        self._count(pieces, 1)
         self._wake()
         try:
             replies = [await piece.reply for piece in pieces]
@@ -85,11 +88,11 @@ class Batcher:
                 link.tell(DropRows(key, rows))
             elif piece in self._queue:
                 self._queue.remove(piece)
-                self._count(-len(piece.rows))
+                self._count([piece], -1)
 
-    def _count(self, rows: int) -> None:
-        self._queued_rows += rows
-        self._metrics.queue_depth.inc(rows)
+    def _count(self, pieces: list[_Piece], sign: int) -> None:
+        self._queued_weight += sign * sum(piece.weight for piece in pieces)
+        self._metrics.queue_depth.inc(sign * sum(len(piece.rows) for piece in pieces))
 
     def _wake(self) -> None:
         # Not at once: the requests that arrive in one turn of the loop share a batch.
@@ -101,7 +104,7 @@ class Batcher:
         self._awake = False
         while self._queue:
             if self._pool.error:
-                _fail(self._take(self._queued_rows), Unavailable(self._pool.error))
+                _fail(self._take(self._queued_weight), Unavailable(self._pool.error))
                 continue
             alone = self._queue[0].suspect
             links = self._pool.usable()
@@ -110,8 +113,8 @@ class Batcher:
             if not free:
                 return
             # Idle replicas split what waits, rather than one taking it all.
-            share = -(-self._queued_rows // max(1, len(idle)))
-            pieces = self._take(min(share, self._max_batch))
+            share = -(-self._queued_weight // max(1, len(idle)))
+            pieces = self._take(min(share, self._capacity))
             link = free[0]
             self._depths[link] += DEPTH if alone else 1
             link.active += sum(len(piece.rows) for piece in pieces)
@@ -120,16 +123,16 @@ class Batcher:
             task.add_done_callback(self._sending.discard)
 
     def _take(self, limit: int) -> list[_Piece]:
-        """The first piece, and those after it that fit within `limit` rows."""
+        """The first piece, and those after it that fit within the weight `limit`."""
         queue = self._queue
         pieces = [queue.popleft()]
-        count = len(pieces[0].rows)
-        while queue and count + len(queue[0].rows) <= limit:
+        weight = pieces[0].weight
+        while queue and weight + queue[0].weight <= limit:
             if pieces[0].suspect or queue[0].suspect:
                 break
-            count += len(queue[0].rows)
+            weight += queue[0].weight
             pieces.append(queue.popleft())
-        self._count(-count)
+        self._count(pieces, -1)
         return pieces
 
     async def _send(self, link: Link, pieces: list[_Piece], alone: bool) -> None:
@@ -190,7 +193,7 @@ class Batcher:
                 continue
             piece.suspect |= blame
             self._queue.appendleft(piece)
-            self._count(len(piece.rows))
+            self._count([piece], 1)
             self._metrics.retries.inc()
 
 

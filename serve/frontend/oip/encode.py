@@ -12,7 +12,7 @@ from serve.frontend.oip import tensors
 from serve.frontend.oip.messages import InferReply
 from serve.frontend.oip.tensors import Port, Signature
 from serve.tasks.infer import infer
-from serve.tasks.inputs import Images, Inputs, Tensors
+from serve.tasks.inputs import Inputs, Items, Tensors
 
 
 def signature(card: Card) -> Signature:
@@ -53,7 +53,7 @@ async def _pictures(call: Call, inputs: tensors.Inputs, ignored: list[str]) -> I
         files = []
     if bool(files) == ("pixel_values" in inputs):
         raise InvalidArgument("Give exactly one of the inputs image and pixel_values")
-    return Images("image", files) if files else Tensors(["pixel_values"], inputs.rows, inputs.array)
+    return Items("image", files) if files else Tensors(["pixel_values"], inputs.rows, inputs.array)
 
 
 def _reply(wanted: dict[str, int], results: Iterator[tuple[Output, Array]]) -> InferReply:

@@ -15,7 +15,7 @@ from serve.stubs import warmserve_pb2 as pb
 from serve.tasks.classify import Prediction, classify
 from serve.tasks.embed import embed
 from serve.tasks.generate import Generation
-from serve.tasks.inputs import Images
+from serve.tasks.inputs import Items
 from serve.tasks.prompts import prepare
 from serve.tasks.reader import Delta
 from serve.tasks.tokenize import detokenize, token_names, tokenize
@@ -29,12 +29,12 @@ class Inference(Servicer):
 
     async def Classify(self, request: pb.ClassifyRequest, origin: Origin) -> pb.ClassifyResponse:
         with self._service.admit(request.model, cards.Classify, origin, request.request_id) as call:
-            images = Images("images", request.images)
+            images = Items("images", request.images)
             return await classify(call, images, request.top_k, partial(_classify_reply, call))
 
     async def Embed(self, request: pb.EmbedRequest, origin: Origin) -> pb.EmbedResponse:
         with self._service.admit(request.model, cards.Embed, origin, request.request_id) as call:
-            vectors = await embed(call, Images("images", request.images), request.normalize)
+            vectors = await embed(call, Items("images", request.images), request.normalize)
             reply = pb.EmbedResponse(info=_info(call))
             for vector in vectors:
                 reply.embeddings.add(values=vector.tolist())

@@ -28,7 +28,7 @@ from serve.metrics.requests import RequestMetrics
 from serve.stubs import open_inference_pb2 as oip
 from serve.stubs import warmserve_pb2 as pb
 from serve.stubs.open_inference_pb2_grpc import GRPCInferenceServiceStub
-from serve.tasks.inputs import Images
+from serve.tasks.inputs import Items
 from serve.tasks.prompts import _fewest_tokens
 from serve.tasks.validation import weighed_json
 from tests.serve.frontend.helpers import TIMEOUT, http
@@ -218,7 +218,7 @@ def decode_at_once(monkeypatch, count, max_bytes):
         with ThreadPoolExecutor(count) as pool:
             threads = SimpleNamespace(threads=count, pool=pool)
             requests = [calls.Call("", model, threads, admission, series) for _ in range(count)]
-            await asyncio.gather(*(map(Images("images", [file.getvalue()]).rows, requests)))
+            await asyncio.gather(*(map(Items("images", [file.getvalue()]).rows, requests)))
 
     monkeypatch.setattr(calls, "decode_image", watched)
     asyncio.run(send())
