@@ -11,6 +11,7 @@ from quant.formats.layer import Activation, Layer, Norm
 from quant.formats.rotation import Rotation, padded
 from quant.formats.schemes import FLOAT, SCHEMES, WEIGHTS
 from quant.models.decoder_config import DecoderConfig
+from quant.models.tower import TowerConfig
 from quant.options import Scheme
 from quant.sources.source import Source
 
@@ -91,6 +92,13 @@ def dimensions(source: Source) -> dict[str, int]:
         shape = config.blocks[0].attention
         if experts := sum(block.experts.count for block in config.blocks if block.experts):
             sizes["experts"] = experts
+        if tower := TowerConfig.read(source):
+            sizes |= {
+                "tower_blocks": tower.vision.num_layers,
+                "tower_width": tower.vision.width,
+                "tower_tokens": tower.vision.tokens,
+                "connector_width": tower.in_width,
+            }
         return sizes | {
             "hidden": config.blocks[0].hidden,
             "heads": shape.heads,

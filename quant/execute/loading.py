@@ -18,6 +18,7 @@ from quant.errors import ModelError
 from quant.execute.runtime import Runtime
 from quant.formats.layer import Layer
 from quant.formats.schemes import SCHEMES, quantize_layer
+from quant.models import tower
 from quant.models.decoder_config import DecoderConfig
 from quant.models.parts import Recipe, scheme_of
 from quant.ops import Backend, Linear
@@ -30,7 +31,9 @@ def float_recipe(source: Source) -> Recipe:
     """The model's parts as its files have them."""
     if source.checkpoint:
         raise ModelError(f"{source.name} is a warmserve checkpoint. Name the original float model.")
-    return source.family.recipe(source.family.read_config(source), Weights(source))
+    weights = Weights(source)
+    recipe = source.family.recipe(source.family.read_config(source), weights)
+    return recipe | tower.tower_recipe(source, weights)
 
 
 def _with_layers(recipe: Recipe, change: Callable[[str, Layer], Layer]) -> Recipe:
@@ -69,10 +72,13 @@ def model_recipe(source: Source, runtime: Runtime) -> Recipe:
         recipe = quantized(float_recipe(source), runtime.scheme, options.skip)
     if source.kind != "text":
         return recipe
-    # Decoders feel coarse activations, and vision models hardly do.
-    return _with_layers(
-        recipe, lambda _, layer: replace(layer, group_scaled=layer.takes_group_scales)
-    )
+    return _with_layers(recipe, _with_group_scales)
+
+
+def _with_group_scales(name: str, layer: Layer) -> Layer:
+    """Decoders feel coarse activations, and vision models hardly do."""
+    in_tower = name.startswith(f"{tower.PREFIX}blocks.")
+    return replace(layer, group_scaled=layer.takes_group_scales and not in_tower)
 
 
 def uses_int8_attention(source: Source, runtime: Runtime) -> bool:

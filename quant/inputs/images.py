@@ -3,7 +3,8 @@
 import io
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +29,8 @@ MAX_SIDE = 1_000_000
 # size, so that the model's own filter still decides the result.
 _OVERSAMPLING = 4
 _LONG_SIDE = 8192
+# A picture is shrunk to this before it is padded to a square, which a thin one would make huge.
+_MAX_PADDED_SIDE = 4096
 # Conversions go through a picture in strips of this many pixels, so that their copies are small.
 _STRIP_PIXELS = 1 << 18
 
@@ -57,6 +60,7 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "DeiT": _COMMON | {"size": 256},
     "Bit": _CLIP,
     "CLIP": _CLIP,
+    "Llava": _CLIP,
     "Siglip": _COMMON | {"size": _SQUARE, "default_to_square": False, "do_center_crop": False},
     "DINOv3ViT": _VIT | {"image_mean": _IMAGENET_MEAN, "image_std": _IMAGENET_STD},
 }
@@ -102,6 +106,7 @@ class Preprocessing:
     std: tuple[float, ...]
     # Half of an odd margin is rounded to even, as torchvision does, and not down.
     rounds_margins: bool = False
+    padding: tuple[int, ...] | None = None  # A colour that first makes it a square, as in LLaVA.
 
     @classmethod
     def from_config(cls, preprocessor_config: dict[str, Any], model_config: dict[str, Any]) -> Self:
@@ -112,6 +117,10 @@ class Preprocessing:
         if processor == "CLIP" and config.get("use_square_size"):
             config["size"] = _SQUARE  # Whatever `size` says.
         try:
+            if processor == "Llava" and config.pop("do_pad", False):
+                mean = _per_channel("image_mean", config["image_mean"])
+                colour = tuple(int(255 * each) for each in mean)
+                return replace(cls._parse(config, model_config), padding=colour)
             return cls._parse(config, model_config)
         except (KeyError, TypeError, ValueError) as error:
             raise ModelError(
@@ -197,6 +206,17 @@ class Preprocessing:
         longer = int(self.resize * max(width, height) / min(width, height))
         return (self.resize, longer) if width <= height else (longer, self.resize)
 
+    def fitted(self, width: int, height: int) -> tuple[int, int]:
+        """The (width, height) that `fit` gives such a picture."""
+        return self.width, self.height
+
+    def work_bytes(self, width: int, height: int) -> int:
+        """What `fit` takes, where that may be far more than the picture."""
+        return 4 * min(max(width, height), _MAX_PADDED_SIDE) ** 2 if self.padding else 0
+
+    def fit(self, image: Image.Image) -> Image.Image:
+        return _resize_and_crop(_square(image, self) if self.padding else image, self)
+
 
 def _processor(config: dict[str, Any], model_config: dict[str, Any]) -> str:
     name = (
@@ -256,19 +276,32 @@ def decode_image(
     An animation gives its first frame. Raises InputError, which names what is wrong. That is
     NeedsMemory, before any pixel is read, if decoding would take more than `max_bytes`.
     """
+    with _opened(data) as image:
+        buffers = _decoder_bytes(image, data)
+        _draft(image, preprocessing)
+        # The picture, and one converted or turned copy. Pillow pads colour to four bytes.
+        is_grey = image.mode == "L" and not image.has_transparency_data
+        size = buffers + 2 * image.width * image.height * (1 if is_grey else 4)
+        size += preprocessing.work_bytes(*image.size)
+        if max_bytes is not None and size > max_bytes:
+            raise NeedsMemory(size)
+        return np.asarray(_prepare(image, preprocessing))
+
+
+def picture_size(data: bytes) -> tuple[int, int]:
+    """The (width, height) in a file's header. Raises InputError."""
+    with _opened(data) as image:
+        return image.size
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
     if not data:
         raise InputError("the file is empty")
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             _check_size(*image.size)
-            buffers = _decoder_bytes(image, data)
-            _draft(image, preprocessing)
-            # The picture, and one converted or turned copy. Pillow pads colour to four bytes.
-            is_grey = image.mode == "L" and not image.has_transparency_data
-            size = buffers + 2 * image.width * image.height * (1 if is_grey else 4)
-            if max_bytes is not None and size > max_bytes:
-                raise NeedsMemory(size)
-            return np.asarray(_prepare(image, preprocessing))
+            yield image
     except InputError:
         raise
     except Image.UnidentifiedImageError:
@@ -339,7 +372,7 @@ def _prepare(source: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     if turn is not None:
         image = image.transpose(turn)
     # Grey stays one channel until here, which is a third of the work.
-    return _resize_and_crop(image, preprocessing).convert("RGB")
+    return preprocessing.fit(image).convert("RGB")
 
 
 def _orientation(image: Image.Image) -> Image.Transpose | None:
@@ -393,17 +426,29 @@ def _strips(image: Image.Image) -> Iterator[tuple[tuple[int, int], Image.Image]]
         yield (0, top), image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
+def reducing_gap(image: Image.Image) -> int | None:
+    """For Pillow's `resize`."""
+    return _OVERSAMPLING if max(image.size) > _LONG_SIDE else None
+
+
+def _square(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    image.thumbnail((_MAX_PADDED_SIDE, _MAX_PADDED_SIDE), Image.Resampling(preprocessing.resample))
+    side = max(image.size)
+    square = Image.new("RGB", (side, side), preprocessing.padding)
+    square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+    return square
+
+
 def _resize_and_crop(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     width, height = preprocessing.width, preprocessing.height
     full_width, full_height = preprocessing.resized(*image.size)
     whole = round if preprocessing.rounds_margins else math.floor
     left, top = whole((full_width - width) / 2), whole((full_height - height) / 2)
     resample = preprocessing.resample
-    gap = _OVERSAMPLING if max(image.size) > _LONG_SIDE else None
     if preprocessing.resize is None:
         return image.crop((left, top, left + width, top + height))
     if max(full_width, full_height) <= _LONG_SIDE:
-        image = image.resize((full_width, full_height), resample, reducing_gap=gap)
+        image = image.resize((full_width, full_height), resample, reducing_gap=reducing_gap(image))
         return image.crop((left, top, left + width, top + height))
 
     # A thin strip would grow enormous, so only the part that survives the crop is resized.

@@ -105,6 +105,12 @@ class ConfigReader:
             self.refuse(key, "It must be a positive number.")
         return float(value)
 
+    def section(self, key: str) -> dict[str, Any]:
+        """The config of a part of the model."""
+        if not isinstance(value := self._config.get(key), dict):
+            self.refuse(key, "It must be an object.")
+        return value
+
     def each_layer(self, key: str, default: Sequence[T], choices: Collection[T]) -> Sequence[T]:
         """A list with one of `choices` for each layer, as `default` has."""
         values = self.get(key, default)

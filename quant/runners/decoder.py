@@ -32,6 +32,8 @@ class Chunk(NamedTuple):
     # and may leave out those before the group's window.
     block_tables: Sequence[Sequence[int]]
     num_logits: int  # How many of its last tokens need logits.
+    # Embeddings that replace its tokens', each [rows, width] with the index of its first token.
+    features: Sequence[tuple[int, Tensor]] = ()
 
 
 def buckets_up_to(most: int) -> tuple[int, ...]:
@@ -53,6 +55,7 @@ class DecoderRunner:
         max_sequences: int,
         max_tokens: int,
         kv_layout: KvLayout | None = None,
+        takes_features: bool = False,
     ) -> None:
         self.config = config = DecoderConfig.read(source)
         self.kv_layout = kv_layout or config.kv_layout(max_context)
@@ -66,8 +69,8 @@ class DecoderRunner:
             ranges = layer_ranges(config, parts, self.kv_layout, num_blocks, max_context)
         self.weight_bytes = parts.weight_bytes
         # A program or a CUDA graph takes the whole step. Otherwise one more graph to enter costs
-        # more than the embedding's Python.
-        self._whole = runtime.backend.captures or runtime.backend.lowers
+        # more than the embedding's Python. Features go in between the embedding and the blocks.
+        self._whole = (runtime.backend.captures or runtime.backend.lowers) and not takes_features
         chain = [self._embed] * self._whole + ranges
         self._body = runtime.compile(chain, cache, self.token_buckets, row_inputs=2)
         self._head = runtime.compile([head], cache, self.head_buckets, row_inputs=1)
@@ -103,8 +106,10 @@ class DecoderRunner:
     @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Adds the chunks to the cache. Returns the hidden states that need logits, in order."""
-        count, wanted = 0, list[int]()
-        for sequence, (tokens, start, block_tables, num_logits) in enumerate(chunks):
+        count, wanted, placed = 0, list[int](), list[tuple[int, Tensor]]()
+        for sequence, (tokens, start, block_tables, num_logits, features) in enumerate(chunks):
+            for index, rows in features:
+                placed.append((count + index, rows))
             end = count + len(tokens)
             if len(tokens) == 1:
                 self._tokens[count], self._positions[count] = tokens[0], start
@@ -123,7 +128,7 @@ class DecoderRunner:
             used = np.s_[:, : len(chunks), : -(-longest // BLOCK_SIZE)]
             self._device_tables[used].copy_(torch.from_numpy(self._tables[used]))
         bucket = self._bucket(self.token_buckets, count)
-        hidden = self._step(bucket)
+        hidden = self._step(bucket, placed)
         return hidden if len(wanted) == bucket else hidden[torch.tensor(wanted, dtype=torch.int64)]
 
     @torch.inference_mode()
@@ -136,11 +141,15 @@ class DecoderRunner:
         return self._head(F.pad(hidden, (0, 0, 0, bucket - rows)))[:rows]
 
     @torch.inference_mode()
-    def _step(self, bucket: int) -> Tensor:
+    def _step(self, bucket: int, features: Sequence[tuple[int, Tensor]] = ()) -> Tensor:
         if self._whole:
+            assert not features, "the runner was not made to take them"
             return self._body(*self._inputs[bucket])
         tokens, positions, *rest = [tensor.to(self._device) for tensor in self._inputs[bucket]]
-        return self._body(self._embed(tokens, positions), positions, *rest)
+        x = self._embed(tokens, positions)
+        for first, rows in features:
+            x[first : first + len(rows)] = rows
+        return self._body(x, positions, *rest)
 
     def _bucket(self, buckets: tuple[int, ...], count: int) -> int:
         bucket = buckets[bisect_left(buckets, count)] if self.needs_padding else count

@@ -33,7 +33,21 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
 }
 
 # Multimodal models whose text model is served: the model_type that it has unless it says.
-WRAPPERS = {"gemma3": "gemma3_text", "mistral3": "mistral"}
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    **dict.fromkeys(["idefics3", "smolvlm", "llava"], "llama"),
+}
+# Those of them that take pictures: the module of quant.models that reads the tower.
+TOWERS = {"idefics3": "idefics3", "smolvlm": "idefics3", "llava": "llava"}
+WRAPPER_KEY = "wrapper_config"  # Where the text model's config keeps theirs.
+
+# A config inside another leaves out what equals transformers' defaults.
+_7B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
+_TEXT_DEFAULTS = {
+    "llama": _7B | {"intermediate_size": 11008},
+    "mistral": _7B | {"intermediate_size": 14336},
+}
 
 # Their authors' configs name code of their own, which is what transformers now has built in.
 _STOCK_REMOTE_CODE = ("phi3",)
@@ -66,11 +80,18 @@ def _text_model(name: str, wrapper: dict[str, Any]) -> dict[str, Any]:
         raise ModelError(f"{name} has no text_config in its config.json. Copy it again.")
     given = [config.get("eos_token_id") for config in (wrapper, text)]
     lists = [each if isinstance(each, list) else [each] for each in given if each is not None]
+    model_type = text.get("model_type", WRAPPERS[wrapper["model_type"]])
+    has_tower = wrapper["model_type"] in TOWERS
+    tied = wrapper.get("tie_word_embeddings", not has_tower)
+    if wrapper["model_type"] == "llava":
+        tied = tied or text.get("tie_word_embeddings", False)
     return {
-        "model_type": WRAPPERS[wrapper["model_type"]],
+        **_TEXT_DEFAULTS.get(str(model_type), {}),
         **text,
+        **({WRAPPER_KEY: wrapper} if has_tower else {}),
+        "model_type": model_type,
         "architectures": wrapper.get("architectures"),
-        "tie_word_embeddings": wrapper.get("tie_word_embeddings", True),
+        "tie_word_embeddings": tied,
         "final_logit_softcapping": None,
         "eos_token_id": [token for tokens in lists for token in tokens],
     }

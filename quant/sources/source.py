@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from quant.errors import ModelError
 from quant.options import LoadOptions, Scheme
-from quant.sources.families import FAMILIES, Kind, config_to_serve
+from quant.sources.families import FAMILIES, TOWERS, WRAPPER_KEY, Kind, config_to_serve
 from quant.sources.manifest import NAME, Manifest, damaged
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ SETTINGS_FILES: dict[Kind, tuple[str, ...]] = {
             "added_tokens.json",
         ),
         *("chat_template.json", "processor_config.json"),  # A multimodal model's chat template.
+        "preprocessor_config.json",
         TOOL_TEMPLATE_FILE,
     ),
 }
@@ -77,6 +78,17 @@ class Source:
     def family(self) -> ModuleType:
         """The module with this family's `read_config` and `recipe`."""
         return import_module(f"quant.models.families.{FAMILIES[self.config['model_type']][1]}")
+
+    @property
+    def wrapper(self) -> Self:
+        """With the config of the multimodal model that this language model is a part of."""
+        return replace(self, config=self.config.get(WRAPPER_KEY, self.config))
+
+    @property
+    def tower_family(self) -> ModuleType | None:
+        """As `family`, for the vision tower of a language model that takes pictures."""
+        name = TOWERS.get(self.wrapper.config["model_type"])
+        return import_module(f"quant.models.families.{name}") if name else None
 
     def json(self, name: str) -> dict[str, Any] | None:
         """A JSON file of the model, or None if it has none of that name."""

@@ -15,7 +15,7 @@ from quant.sources.source import Source
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # A task's model holds the base model under one of these.
 _PREFIXES = (
-    *("model.language_model.", "language_model.model.", "language_model."),
+    *("model.language_model.", "language_model.model.", "language_model.", "model.text_model."),
     *("model.", "transformer."),
     *("vit.", "deit.", "dinov2.", "dinov2_with_registers.", "timm_model."),
 )

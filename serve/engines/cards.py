@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, TypeVar
 
 from quant.inputs.images import Preprocessing
 from quant.inputs.texts import TextFormat
+from quant.inputs.tiles import TileFormat
 from quant.inputs.tokenizer import TokenizerFiles
 from quant.options import ClassScores
 from quant.sources.generation import GenerationDefaults
@@ -71,6 +72,13 @@ class ImageInput(Input):
     kind = "vision"
 
     preprocessing: Preprocessing
+
+
+@dataclass(frozen=True)
+class ChatImageInput(ImageInput):
+    """Pictures among the messages of a chat. `preprocessing` has the size of one tile."""
+
+    format: TileFormat
 
 
 @dataclass(frozen=True)

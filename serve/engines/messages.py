@@ -65,6 +65,16 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, what is added to its logit)
 
 
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """A picture, or a part of one. Its features replace the prompt's tokens from start to end."""
+
+    start: int
+    end: int
+    digest: bytes  # Of the pixels, by a cryptographic hash: caches answer from it.
+    pixels: Array = field(compare=False, repr=False)  # uint8 [height, width, 3]
+
+
 @dataclass(frozen=True)
 class TextRequest:
     id: str  # Made by the frontend and unique, whatever id the client gave.
@@ -72,6 +82,7 @@ class TextRequest:
     sampling: Sampling
     # What a lost replica had already produced. It counts towards `max_tokens`.
     generated: list[int] = field(default_factory=list)
+    tiles: tuple[Tile, ...] = ()  # In order.
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +127,7 @@ class StepStats:
     constraints: ConstraintStats | None = None  # None if the step had no constrained request.
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    tile_seconds: float | None = None  # If it finished encoding a tile: all the time that took.
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,6 +52,7 @@ class ModelFamilies:
         self.step = histogram("step_seconds", "Computing one batch or step.", _STAGE)
         self.prefill = histogram("step_prefill_tokens", "Prompt tokens of one step.", _TOKENS)
         self.prefix_hits = counter("prefix_hit_tokens", "Prompt tokens found in the KV cache.")
+        self.tile = histogram("tile_seconds", "Encoding one tile of a chat's picture.", _STAGE)
         self.preemptions = counter("preemptions", "Streams set back for want of KV blocks.")
         self.drafts = counter("draft_tokens", "Draft tokens that were checked.")
         self.accepted_drafts = counter("accepted_draft_tokens", "Draft tokens that were right.")
@@ -88,6 +89,7 @@ class ModelMetrics:
         self._step = families.step.labels(name)
         self._prefill = families.prefill.labels(name)
         self._prefix_hits = families.prefix_hits.labels(name)
+        self._tile = families.tile.labels(name)
         self._preemptions = families.preemptions.labels(name)
         self._drafts = families.drafts.labels(name)
         self._accepted_drafts = families.accepted_drafts.labels(name)
@@ -118,6 +120,8 @@ class ModelMetrics:
                     self._preemptions.inc(event.preemptions)
                     self._drafts.inc(event.draft_tokens)
                     self._accepted_drafts.inc(event.accepted_draft_tokens)
+                    if event.tile_seconds is not None:
+                        self._tile.observe(event.tile_seconds)
                     if event.constraints:
                         self._record_constraints(event.constraints)
                 case BatchRan():

@@ -32,6 +32,7 @@ class ModelSeries:
     first_token: Histogram
     inter_token: Histogram
     prompt_tokens: Counter
+    prompt_pictures: Counter
     generated_tokens: Counter
     reasoning_tokens: Counter
     tool_calls: Counter
@@ -65,6 +66,7 @@ class RequestMetrics:
             seconds("time_to_first_token", "From a request's arrival to its first token."),
             seconds("inter_token", "From one token of a text to the next."),
             counter("prompt_tokens", "Prompt tokens of the texts that have started."),
+            counter("prompt_pictures", "Pictures in the prompts of those texts."),
             counter("generated_tokens", "Generated tokens that were passed on to clients."),
             counter("reasoning_tokens", "Those of them that were thinking."),
             counter("tool_calls", "Tool calls that were passed on to clients."),

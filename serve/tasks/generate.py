@@ -36,6 +36,7 @@ class Generation:
         self.reasoning_tokens = 0  # Among the generated ones.
         self.cached_tokens = 0
         self._call = call
+        self._num_pictures = prompt.num_pictures
         self._parameters = parameters
         sampling = parameters.resolve(len(self.prompt), call.card[TextInput], prompt.grammar)
         # Log-probabilities weigh far more than the request did.
@@ -46,7 +47,7 @@ class Generation:
             if alternatives is not None:
                 size = tokens * (alternatives + 1) * LOGPROB_BYTES
                 call.reserve(size=size, what=f"log-probabilities for {tokens} tokens of each text")
-        self._request = TextRequest(call.id, self.prompt, sampling)
+        self._request = TextRequest(call.id, self.prompt, sampling, tiles=prompt.tiles)
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """The text as it grows. Closing this cancels it, and so does a stop string."""
@@ -91,6 +92,7 @@ class Generation:
             for _ in range(tokens - 1):  # They came together with the first.
                 series.inter_token.observe(0)
             series.prompt_tokens.inc(len(self.prompt))
+            series.prompt_pictures.inc(self._num_pictures)
             self.cached_tokens = update.cached_tokens
         series.generated_tokens.inc(tokens)
         self.generated_tokens += tokens

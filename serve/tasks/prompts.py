@@ -6,13 +6,15 @@ from functools import partial
 
 from quant.inputs.tokenizer import Tokenizer
 from serve import grammars
-from serve.engines.cards import ImageInput, TextInput
+from serve.engines.cards import Card, ChatImageInput, TextInput
+from serve.engines.messages import Tile
 from serve.errors import InvalidArgument
 from serve.tasks.chat.formats import Syntax
 from serve.tasks.chat.grammar import answer_grammar, check_each
 from serve.tasks.chat.request import Chat
 from serve.tasks.constraints import Constraint
 from serve.tasks.context import Context
+from serve.tasks.pictures import expand_pictures
 from serve.tasks.validation import ContextLengthExceeded, InvalidField, blaming, check_token_ids
 
 _TOKEN_BYTES = 40
@@ -29,11 +31,15 @@ class Input:
     value: str | Chat | Sequence[int]
     add_special_tokens: bool | None = None
 
-    @property
-    def wants_special_tokens(self) -> bool:
-        """By default a text gets them, such as BOS. A chat's template writes them itself."""
-        given = self.add_special_tokens
-        return isinstance(self.value, str) if given is None else given
+    def wants_special_tokens(self, card: Card, text: str) -> bool:
+        """By default a text gets them, such as BOS. A chat's template writes them itself, but a
+        multimodal model's need not."""
+        if self.add_special_tokens is not None:
+            return self.add_special_tokens
+        if isinstance(self.value, Chat) and ChatImageInput in card:
+            bos = card[TextInput].tokenizer.special_tokens.get("bos_token")
+            return not (bos and text.startswith(bos))
+        return isinstance(self.value, str)
 
 
 @dataclass(frozen=True)
@@ -41,39 +47,44 @@ class Prompt:
     tokens: list[int]
     grammar: str | None = None
     syntax: Syntax | None = None  # Of the answer to a chat.
+    tiles: tuple[Tile, ...] = ()
+    num_pictures: int = 0
 
 
 async def prepare(call: Context, input: Input, constraint: Constraint | None = None) -> Prompt:
     """Token ids that the model can take, and a grammar that compiles."""
     limits, tokenizer, value = call.card[TextInput], await call.tokenizer(), input.value
     dialect = await call.dialect()
+    await reserve_for_template(call, input)
+    expanded, num_pictures = None, 0
+    if isinstance(value, Chat):
+        expanded = await expand_pictures(call, input.field, value, limits.max_context)
+        num_pictures = len(value.pictures)
 
     def encode(value: str | Chat) -> tuple[Sequence[int], Syntax | None]:
         with blaming(input.field):
             if isinstance(value, str):
-                return _encode(input, value, tokenizer, limits), None
-            text = dialect.render(value)
+                return _encode(input, value, tokenizer, call.card), None
+            text = expanded.text if expanded else dialect.render(value)
             syntax = dialect.syntax(value, text, is_structured=constraint is not None)
-            return _encode(input, text, tokenizer, limits), syntax
+            return _encode(input, text, tokenizer, call.card), syntax
 
-    await reserve_for_template(call, input)
     if isinstance(value, str | Chat):
         tokens, syntax = await call.decode(partial(encode, value))
     else:
         tokens, syntax = value, None
     _check(input.field, tokens, limits)
     call.reserve(size=len(tokens) * _TOKEN_BYTES, what="its tokens")
+    tiles = expanded.locate(input.field, tokens) if expanded else ()
     grammar = None
     if constraint or (syntax and syntax.enforces_calls):
         grammar = await call.compile(partial(_grammar, constraint, syntax))
-    return Prompt(list(tokens), grammar, syntax)
+    return Prompt(list(tokens), grammar, syntax, tiles, num_pictures)
 
 
 async def reserve_for_template(call: Context, input: Input) -> None:
     """Before a chat is rendered. Its calls' arguments are JSON that came as text, unweighed."""
     if isinstance(input.value, Chat):
-        if input.value.pictures and ImageInput not in call.card:
-            raise InvalidField(input.field, f"has a picture, and {call.model_name} takes only text")
         call.reserve(size=await call.offload(input.value.weigh, call.size), what="its tool calls")
 
 
@@ -102,14 +113,15 @@ def _grammar(constraint: Constraint | None, syntax: Syntax | None) -> str | None
     return grammar
 
 
-def _encode(input: Input, text: str, tokenizer: Tokenizer, limits: TextInput) -> list[int]:
+def _encode(input: Input, text: str, tokenizer: Tokenizer, card: Card) -> list[int]:
+    limits = card[TextInput]
     if (at_least := _fewest_tokens(text, tokenizer, limits.max_context)) >= limits.max_context:
         raise ContextLengthExceeded(
             input.field,
             f"has {len(text)} characters, which are at least {at_least} tokens, and the "
             f"context is {limits.max_context}",
         )
-    return tokenizer.encode(text, input.wants_special_tokens) if text else []
+    return tokenizer.encode(text, input.wants_special_tokens(card, text)) if text else []
 
 
 def _fewest_tokens(text: str, tokenizer: Tokenizer, context: int) -> int:

@@ -6,6 +6,7 @@ from functools import partial
 from serve.engines.cards import TextInput
 from serve.tasks.chat.request import Chat
 from serve.tasks.context import Context
+from serve.tasks.pictures import expand_pictures
 from serve.tasks.prompts import Input, reserve_for_template
 from serve.tasks.validation import blaming, check_token_ids
 
@@ -18,7 +19,9 @@ async def tokenize(call: Context, input: Input) -> list[int]:
     tokenizer, text = await call.tokenizer(), input.value
     await reserve_for_template(call, input)
     with blaming(input.field):
-        if isinstance(text, Chat):
+        if isinstance(text, Chat) and (expanded := await expand_pictures(call, input.field, text)):
+            text = expanded.text
+        elif isinstance(text, Chat):
             text = await call.decode(partial((await call.dialect()).render, text))
         if not isinstance(text, str):
             call.reserve(size=_WORK_BYTES * len(text), what="its tokens")
@@ -26,7 +29,8 @@ async def tokenize(call: Context, input: Input) -> list[int]:
             await call.decode(partial(check_token_ids, input.field, text, vocab_size))
             return list(text)
         call.reserve(size=_WORK_BYTES * len(text.encode(errors="replace")), what="its tokens")
-        return await call.decode(partial(tokenizer.encode, text, input.wants_special_tokens))
+        special = input.wants_special_tokens(call.card, text)
+        return await call.decode(partial(tokenizer.encode, text, special))
 
 
 async def token_names(call: Context, tokens: Sequence[int]) -> list[str]:

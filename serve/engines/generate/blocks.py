@@ -5,6 +5,8 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
+from serve.engines.messages import Tile
+
 BlockKey = tuple[int, bytes]  # A KV group, and the block's hash.
 
 
@@ -13,12 +15,14 @@ def hash_salt(salt: bytes) -> bytes:
     return hashlib.sha512(salt).digest()
 
 
-def hash_block(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full block by its tokens and, through `parent`, all those before them.
+def hash_block(parent: bytes, tokens: Sequence[int], tiles: Iterable[Tile] = ()) -> bytes:
+    """Names a full block by its tokens, the tiles that begin in it and, through `parent`, all
+    that is before them.
 
     A collision would answer one client from another's prompt, hence a cryptographic hash.
     """
-    return hashlib.sha256(parent + array("q", tokens).tobytes()).digest()
+    places = b"".join(tile.start.to_bytes(8) + tile.digest for tile in tiles)
+    return hashlib.sha256(parent + array("q", tokens).tobytes() + places).digest()
 
 
 class BlockPool:

@@ -54,7 +54,7 @@ class Decoder:
         return KvCacheSpec(BLOCK_SIZE, layout.windows, self.settings.max_step_tokens)
 
     def load(
-        self, layout: KvLayout, num_blocks: int, max_context: int
+        self, layout: KvLayout, num_blocks: int, max_context: int, takes_features: bool = False
     ) -> tuple[DecoderRunner, KvCacheManager]:
         runner = DecoderRunner(
             self.source,
@@ -64,5 +64,6 @@ class Decoder:
             max_sequences=self.max_sequences,
             max_tokens=self.settings.max_step_tokens,
             kv_layout=layout,
+            takes_features=takes_features,
         )
         return runner, KvCacheManager(self.kv_spec(layout), num_blocks, self.settings.prefix_cache)

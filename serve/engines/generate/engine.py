@@ -3,11 +3,11 @@
 import time
 
 from serve.engines.buckets import Warm
-from serve.engines.cards import Card, TextInput
+from serve.engines.cards import Card
 from serve.engines.generate.drafts.speculator import Speculator
 from serve.engines.generate.executor import Executor, warm_ups
 from serve.engines.generate.scheduler import Scheduler
-from serve.engines.generate.step import ChunkResult, ScheduledChunk
+from serve.engines.generate.step import ChunkResult, ScheduledChunk, ScheduledTile, TileResult
 from serve.engines.generate.stream import Stream, validate
 from serve.engines.generate.timer import Work
 from serve.engines.lifecycle import Lifecycle
@@ -68,6 +68,8 @@ class GenerateEngine:
         calls = warm_ups(self._executor.runner, self._warm)
         if drafter := self._speculator.drafter:
             calls.update(drafter.warm_ups(self._warm))
+        if (encoder := self._executor.encoder) and self._warm != "none":
+            calls["tile"] = encoder.runner.warm
         self._lifecycle.warm(calls)
 
     def check(self) -> None:
@@ -81,7 +83,7 @@ class GenerateEngine:
         """
         self.cancel(request.id)
         try:
-            validate(request, self.card[TextInput].vocab_size, self.card.max_context)
+            validate(request, self.card)
         except InvalidArgument as error:
             self._settled[request.id] = TextUpdate(request.id, error=error)
             return
@@ -114,24 +116,29 @@ class GenerateEngine:
         step = self._scheduler.schedule()
         self._speculator.add_drafts(step, self._streams)
         drafted = time.perf_counter()
-        results = self._executor.execute(step).chunks
-        self._lifecycle.runtime.check(failed=any(result.error for result in results))
+        executed = self._executor.execute(step)
+        results, tile = executed.chunks, executed.tile
+        failed = any(result.error for result in results) or bool(tile and tile.error)
+        self._lifecycle.runtime.check(failed=failed)
         seconds = time.perf_counter() - started
         if results:
-            self._scheduler.timer.record(Work.of(step.chunks), started + seconds - drafted)
+            decoding = started + seconds - drafted - (tile.seconds if tile else 0)
+            self._scheduler.timer.record(Work.of(step.chunks), decoding)
 
         prefill_tokens = generated_tokens = accepted_draft_tokens = 0
         for chunk, result in zip(step.chunks, results, strict=True):
             stream, count = self._streams[chunk.id], len(chunk.tokens) - chunk.num_drafts
-            if stream.queue_seconds is None:
-                stream.queue_seconds = started - stream.added_at
-            stream.compute_seconds += seconds
+            stream.take_part(started, seconds)
             if count > 1 or not result.tokens or len(stream.tokens) == stream.prompt_length:
                 prefill_tokens += count
             accepted_draft_tokens += max(len(result.tokens) - 1, 0)
             if update := self._apply(stream, chunk, result, len(results)):
                 updates.append(update)
                 generated_tokens += len(update.tokens)
+        if step.tile and tile:
+            if all(chunk.id != step.tile.id for chunk in step.chunks):
+                self._streams[step.tile.id].take_part(started, seconds)
+            updates += self._apply_tile(step.tile, tile)
 
         if not self._streams and self.load.kv_usage:
             self._scheduler.check()  # Blocks are held and nobody holds them: say how.
@@ -146,6 +153,7 @@ class GenerateEngine:
             constraints=self.constraints.take_stats(),
             draft_tokens=sum(chunk.num_drafts for chunk in step.chunks),
             accepted_draft_tokens=accepted_draft_tokens,
+            tile_seconds=tile.total_seconds if tile else None,
         )
 
     def _admit_constrained(self) -> None:
@@ -157,6 +165,14 @@ class GenerateEngine:
                 self._settled[request_id] = TextUpdate(request_id, error=error)
             else:
                 self._scheduler.add(self._streams[request_id])
+
+    def _apply_tile(self, work: ScheduledTile, result: TileResult) -> list[TextUpdate]:
+        if result.total_seconds is not None:
+            self._scheduler.tiles.finish(work.tile)
+        if result.error and work.id in self._streams:
+            self.cancel(work.id)
+            return [TextUpdate(work.id, error=result.error)]
+        return []
 
     def _apply(
         self, stream: Stream, chunk: ScheduledChunk, result: ChunkResult, batch_size: int

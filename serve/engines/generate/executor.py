@@ -1,4 +1,4 @@
-"""Runs the scheduler's steps: the decoder, its head, then sampling. Every tensor is behind it."""
+"""Runs the scheduler's steps: tower, decoder, head, then sampling. Every tensor is behind it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -10,25 +10,31 @@ from quant.runners.decoder import Chunk, DecoderRunner
 from serve.engines.buckets import Warm, to_warm
 from serve.engines.generate.constraints import Constraints
 from serve.engines.generate.device_sampler import sample_on_device
+from serve.engines.generate.encoder import TileEncoder
 from serve.engines.generate.sampler import LogitsRow, Sample, Sampler, sample_on_host
 from serve.engines.generate.step import ChunkResult, ScheduledChunk, SchedulerOutput, StepResult
 from serve.engines.lifecycle import client_error
+from serve.engines.messages import Tile
 from serve.errors import ServeError
 
 
 class Executor:
     """Holds the model, the KV cache's contents and each request's sampling state."""
 
-    def __init__(self, runner: DecoderRunner, constraints: Constraints) -> None:
-        self.runner = runner
+    def __init__(
+        self, runner: DecoderRunner, constraints: Constraints, encoder: TileEncoder | None = None
+    ) -> None:
+        self.runner, self.encoder = runner, encoder
         self.constraints = constraints
         self._samplers: dict[str, Sampler] = {}
+        self._tiles: dict[str, Sequence[Tile]] = {}
 
     def execute(self, step: SchedulerOutput) -> StepResult:
         """Only a request that fails alone gets an error."""
         for request_id in step.finished:
-            del self._samplers[request_id]
+            del self._samplers[request_id], self._tiles[request_id]
         for new in step.new_requests:
+            self._tiles[new.id] = new.tiles
             self._samplers[new.id] = Sampler(
                 new.sampling,
                 new.prompt,
@@ -37,7 +43,11 @@ class Executor:
                 self.constraints.take(new.id),
             )
         self.constraints.begin_masks(self._samplers[chunk.id].constraint for chunk in step.chunks)
-        return StepResult(self._run_or_halve(step.chunks) if step.chunks else [])
+        tile = None
+        if self.encoder:
+            self.encoder.evict(step.evicted_tiles)
+            tile = self.encoder.run(step.tile) if step.tile else None
+        return StepResult(self._run_or_halve(step.chunks) if step.chunks else [], tile)
 
     def _run_or_halve(self, chunks: Sequence[ScheduledChunk]) -> list[ChunkResult]:
         """A step that raises has changed no sampler, and the KV cache only gets the same values
@@ -51,7 +61,7 @@ class Executor:
         return self._run_or_halve(chunks[:half]) + self._run_or_halve(chunks[half:])
 
     def _run(self, chunks: Sequence[ScheduledChunk]) -> list[ChunkResult]:
-        hidden = forward(self.runner, chunks)
+        hidden = self._forward(chunks)
         if any(chunk.num_drafts for chunk in chunks):
             return self._verify(chunks, self.runner.logits(hidden))
         results = [ChunkResult() for _ in chunks]
@@ -64,6 +74,15 @@ class Executor:
         for row, result, each in zip(rows, owners, self._sample_hidden(hidden, rows), strict=True):
             _record(result, row, each)
         return results
+
+    def _forward(self, chunks: Sequence[ScheduledChunk]) -> Tensor:
+        if self.encoder is None:
+            return forward(self.runner, chunks)
+        inputs = []
+        for id, tokens, start, block_tables, num_logits, _ in chunks:
+            features = self.encoder.features(self._tiles[id], start, start + len(tokens))
+            inputs.append(Chunk(tokens, start, block_tables, num_logits, features))
+        return self.runner.forward(inputs)
 
     def _sample_hidden(
         self, hidden: Tensor, rows: Sequence[LogitsRow]

@@ -147,5 +147,6 @@ class KvCacheManager:
             if index == len(hashes):
                 parent = hashes[-1] if hashes else hash_salt(sequence.salt)
                 tokens = sequence.tokens[index * size : (index + 1) * size]
-                hashes.append(hash_block(parent, tokens))
+                tiles = (each for each in sequence.request.tiles if each.start // size == index)
+                hashes.append(hash_block(parent, tokens, tiles))
             yield hashes[index]

@@ -10,6 +10,7 @@ from quant.errors import ModelError
 from quant.inputs.tokenizer import TokenizerFiles
 from quant.models.decoder_config import DecoderConfig
 from quant.models.kv_layout import KvLayout
+from quant.models.tower import TowerConfig
 from quant.runners.decoder import DecoderRunner
 from quant.sources.generation import GenerationDefaults
 from quant.sources.source import Source
@@ -26,6 +27,7 @@ from serve.engines.generate.engine import GenerateEngine
 from serve.engines.generate.executor import Executor
 from serve.engines.generate.memory import Footprint, MemoryPlan, plan_memory
 from serve.engines.generate.scheduler import Limits, Scheduler
+from serve.engines.generate.tower import Tower
 from serve.engines.lifecycle import Lifecycle
 from serve.settings import ModelSettings
 
@@ -44,40 +46,48 @@ def load_generate_engine(
     """Whatever can be refused is refused before the weights are read."""
     model = Decoder(source, lifecycle.runtime, settings)
     config = model.config
-    tokenizer = TokenizerFiles.read(source.folder, settings.chat_template)
+    tower = Tower(model, tower_config) if (tower_config := TowerConfig.read(source)) else None
+    template = settings.chat_template or (tower.chat_template if tower else None)
+    tokenizer = TokenizerFiles.read(source.folder, template)
+    pictures = [tower.input(tokenizer)] if tower else []
     generation = _generation_defaults(source, settings)
     draft_model = _open_draft_model(model, tokenizer)
-    layout, plan = _plan(model, draft_model, lifecycle.on_gpu)
+    layout, plan = _plan(model, draft_model, tower, lifecycle.on_gpu)
     _explain_longrope(source, config, plan.max_context)
     constraints = Constraints(tokenizer, config.vocab_size)
-    runner, kv_cache = model.load(layout, plan.num_blocks, plan.max_context)
+    runner, kv_cache = model.load(layout, plan.num_blocks, plan.max_context, tower is not None)
+    encoder = tower.load() if tower else None
     limits = Limits(
         max_sequences=model.max_sequences,
         max_tokens=settings.max_step_tokens,
         buckets=runner.token_buckets if runner.needs_padding and not lifecycle.on_gpu else (),
         max_seconds=settings.max_step_time,
+        kept_tiles=tower.num_kept_tiles if tower else 0,
     )
     scheduler = Scheduler(kv_cache, limits)
     speculator = Speculator(
         _drafter(model, draft_model, plan), scheduler, _largest_draft_step(runner, settings.warm)
     )
     weight_bytes = runner.weight_bytes + (draft_model.weight_bytes if draft_model else 0)
+    weight_bytes += encoder.runner.weight_bytes if encoder else 0
     memory = f"{plan.summary}; keys and values in {model.kv_cache_dtype}"
     named_end = frozenset(() if tokenizer.end_token is None else [tokenizer.end_token])
     text = TextInput(tokenizer, config.vocab_size, plan.max_context)
     return GenerateEngine(
-        Card((text,), (Generate(generation),), model.max_sequences),
+        Card((text, *pictures), (Generate(generation),), model.max_sequences),
         lifecycle.info(weight_bytes, plan.kv_cache_bytes, memory),
         config.end_tokens | named_end,
         scheduler,
         speculator,
-        Executor(runner, constraints),
+        Executor(runner, constraints, encoder),
         lifecycle,
         settings.warm,
     )
 
 
-def _plan(model: Decoder, draft_model: Decoder | None, on_gpu: bool) -> tuple[KvLayout, MemoryPlan]:
+def _plan(
+    model: Decoder, draft_model: Decoder | None, tower: Tower | None, on_gpu: bool
+) -> tuple[KvLayout, MemoryPlan]:
     """A draft model's cache gets as many blocks as the model's."""
     config, settings = model.config, model.settings
     limit = torch.cuda.mem_get_info(model.runtime.device)[0] if on_gpu else memory_limit()
@@ -88,7 +98,7 @@ def _plan(model: Decoder, draft_model: Decoder | None, on_gpu: bool) -> tuple[Kv
 
     def plan_for(layout: KvLayout) -> MemoryPlan:
         footprint = Footprint(
-            weight_bytes=model.weight_bytes + draft_weights,
+            weight_bytes=model.weight_bytes + draft_weights + (tower.memory_bytes if tower else 0),
             kv_bytes_per_token=model.kv_bytes_per_token(layout) + draft_kv,
             kv_spec=model.kv_spec(layout),
             max_positions=config.max_positions,

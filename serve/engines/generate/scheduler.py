@@ -2,17 +2,20 @@
 
 There is no prefill phase and no decode phase: each sequence's `num_computed` catches up with
 its tokens, under a budget of tokens and one of time. The oldest sequence advances in every step,
-and the youngest is preempted first, so none can starve.
+and the youngest is preempted first, so none can starve. A prompt's tokens wait for their picture's
+features, and the tower makes those within the same budget of time.
 """
 
 import itertools
+import math
 from bisect import bisect_left, bisect_right, insort
 from dataclasses import dataclass
 from operator import attrgetter
 
 from serve.engines.generate.kv_cache import KvCacheManager
 from serve.engines.generate.sequence import Sequence
-from serve.engines.generate.step import ScheduledChunk, SchedulerOutput
+from serve.engines.generate.step import ScheduledChunk, ScheduledTile, SchedulerOutput
+from serve.engines.generate.tiles import TileScheduler
 from serve.engines.generate.timer import StepTimer, Work
 
 # A step reads every weight, which on a CPU takes about as long as computing this many tokens.
@@ -37,11 +40,12 @@ class Limits:
     # Ascending step sizes to aim for where padding costs compute. Empty where it is free.
     buckets: tuple[int, ...] = ()
     max_seconds: float | None = None  # Of a step that a stream waits for. None goes by STRETCH.
+    kept_tiles: int = 0  # Those whose features are kept though no sequence needs them.
 
 
 class Scheduler:
     """Call `schedule`, execute the step and tell `timer`, then `advance` or `remove` each of its
-    sequences.
+    sequences. Tell `tiles` of a tile that is done.
 
     Any one sequence must fit in the KV cache alone.
     """
@@ -50,6 +54,8 @@ class Scheduler:
         self.kv_cache, self.timer = kv_cache, StepTimer(limits.buckets)
         self.running: list[Sequence] = []  # Both are in order of arrival.
         self.waiting: list[Sequence] = []
+        self.tiles = TileScheduler(limits.max_tokens, limits.kept_tiles)
+        self._is_towers_turn = False
         self._limits = limits
         self._arrivals = itertools.count()
         self._finished: list[str] = []  # Since the last step, of those that the executor knows.
@@ -70,12 +76,12 @@ class Scheduler:
             self._finished.append(sequence.id)
 
     def schedule(self) -> SchedulerOutput:
-        """The next step. It has chunks whenever any sequence is running or waiting."""
+        """The next step. It has chunks or a tile whenever any sequence is running or waiting."""
         step, self._finished = SchedulerOutput(self._finished), []
         self._grow_block_tables(step)
         prefilling = []
         for sequence in self.running:
-            if sequence.num_pending == 1:
+            if sequence.num_pending == 1 and sequence.num_computed >= sequence.tiles_end:
                 step.chunks.append(self._chunk(sequence, 1))
             else:
                 prefilling.append(sequence)
@@ -83,6 +89,7 @@ class Scheduler:
             self._admit(step, prefilling)
         if prefilling:
             self._schedule_prefill(step, prefilling)
+        step.evicted_tiles = self.tiles.evict(self.running)
         return step
 
     def chunk_with_drafts(self, sequence: Sequence, drafts: list[int]) -> ScheduledChunk:
@@ -163,10 +170,33 @@ class Scheduler:
         return True
 
     def _schedule_prefill(self, step: SchedulerOutput, prefilling: list[Sequence]) -> None:
-        """Share out the most tokens that both budgets leave."""
         streams = Work.of(step.chunks)
-        most = min(self._limits.max_tokens - streams.tokens, sum(map(_num_pending, prefilling)))
-        shares = _Shares(prefilling)
+        budget = self._budget(streams, prefilling)
+        ready = {each: count for each in prefilling if (count := self.tiles.num_ready(each))}
+        if wanted := self.tiles.choose(prefilling):
+            # One stage of the tower may fill the budget, so it takes turns with the tokens.
+            self._is_towers_turn = not (ready and self._is_towers_turn)
+            if self._is_towers_turn or budget == math.inf:
+                sequence, tile = wanted
+                step.tile = ScheduledTile(sequence.id, tile, budget - self.timer.seconds(streams))
+        if ready and (step.tile is None or budget == math.inf):
+            self._share_tokens(step, _Shares(ready), streams, budget)
+
+    def _budget(self, streams: Work, prefilling: list[Sequence]) -> float:
+        """The seconds that the step may take."""
+        # A short prompt should no more wait for a long step than a stream should.
+        has_short = min(map(_num_pending, prefilling)) * 8 <= prefilling[0].num_pending
+        if not (self.timer.is_measured and (streams.tokens or has_short)):
+            return math.inf
+        alone = self.timer.seconds(streams)
+        budget = self._limits.max_seconds or max(STRETCH * alone, UNNOTICED_SECONDS)
+        return max(budget, LEAST_STRETCH * alone)
+
+    def _share_tokens(
+        self, step: SchedulerOutput, shares: "_Shares", streams: Work, budget: float
+    ) -> None:
+        """Share out the most tokens that both budgets leave."""
+        most = min(self._limits.max_tokens - streams.tokens, shares.total)
 
         def seconds(count: int) -> float:
             work = streams
@@ -174,10 +204,7 @@ class Scheduler:
                 work = work.with_chunk(sequence.num_computed, share)
             return self.timer.seconds(work)
 
-        if self.timer.is_measured and (step.chunks or shares.has_short):
-            alone = self.timer.seconds(streams)
-            budget = self._limits.max_seconds or max(STRETCH * alone, UNNOTICED_SECONDS)
-            budget = max(budget, LEAST_STRETCH * alone)
+        if budget < math.inf:
             most = bisect_right(range(1, most + 1), budget, min(LEAST_TOKENS, most), key=seconds)
         count = self._step_size(streams.tokens + most, streams.tokens) - streams.tokens
         step.chunks += (self._chunk(*each) for each in shares.of(count).items())
@@ -193,19 +220,19 @@ class Scheduler:
 class _Shares:
     """Divides a step's tokens among prompts: the oldest's share, and the rest shortest first."""
 
-    def __init__(self, prefilling: list[Sequence]) -> None:
-        self._oldest = prefilling[0]
-        self._shortest_first = sorted(prefilling, key=_num_pending)
-        # It should no more wait for a long step than a stream should.
-        self.has_short = self._shortest_first[0].num_pending * 8 <= self._oldest.num_pending
+    def __init__(self, ready: dict[Sequence, int]) -> None:
+        """`ready` has the tokens that each can take, in order of arrival."""
+        self.total = sum(ready.values())
+        self._ready, self._oldest = ready, next(iter(ready))
+        self._shortest_first = sorted(ready, key=_num_pending)
 
     def of(self, count: int) -> dict[Sequence, int]:
-        reserved = min(max(int(count * OLDEST_SHARE), 1), self._oldest.num_pending)
+        reserved = min(max(int(count * OLDEST_SHARE), 1), self._ready[self._oldest])
         shares, left = {self._oldest: reserved}, count - reserved
         for sequence in self._shortest_first:
             if not left:
                 break
             had = shares.get(sequence, 0)
-            shares[sequence] = min(had + left, sequence.num_pending)
+            shares[sequence] = min(had + left, self._ready[sequence])
             left -= shares[sequence] - had
         return shares

@@ -18,11 +18,12 @@ class Sequence:
     """The tokens of one request so far, and how many of them the KV cache holds."""
 
     def __init__(self, request: NewRequest, max_length: int, salt: bytes = b"") -> None:
-        """`salt` stands for all but its tokens that shapes its keys and values. Only sequences with
-        the same one share blocks."""
+        """`salt` stands for all but its tokens and tiles that shapes its keys and values. Only
+        sequences with the same one share blocks."""
         self.id, self.request, self.salt = request.id, request, salt
         self.max_length = max_length
         self.tokens = [*request.prompt, *request.generated]
+        self.tiles_end = request.tiles[-1].end if request.tiles else 0
         # A resumed request sent its prompt's log-probabilities with its first token.
         self.scores_prompt = request.sampling.prompt_logprobs is not None and not request.generated
         # The first position whose logits are still needed. A prefix hit stops short of it.

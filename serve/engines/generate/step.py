@@ -6,7 +6,7 @@ These are plain picklable values: no tensor, and nothing that either side goes o
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from serve.engines.messages import Logprob, Sampling
+from serve.engines.messages import Logprob, Sampling, Tile
 from serve.errors import ServeError
 
 
@@ -19,6 +19,7 @@ class NewRequest:
     generated: list[int]  # On another replica.
     sampling: Sampling
     end_tokens: frozenset[int] = frozenset()
+    tiles: tuple[Tile, ...] = ()
 
 
 class ScheduledChunk(NamedTuple):
@@ -33,6 +34,14 @@ class ScheduledChunk(NamedTuple):
     num_drafts: int = 0  # How many of its last tokens are guesses.
 
 
+class ScheduledTile(NamedTuple):
+    """The tower begins this tile or goes on with it, for about so long."""
+
+    id: str  # Of a request that waits for it.
+    tile: Tile
+    seconds: float
+
+
 @dataclass(slots=True)
 class SchedulerOutput:
     """One step. The executor must get every one, in order, even if it has no chunks.
@@ -43,6 +52,8 @@ class SchedulerOutput:
     finished: list[str] = field(default_factory=list)  # A new request may reuse one of these ids.
     new_requests: list[NewRequest] = field(default_factory=list)
     chunks: list[ScheduledChunk] = field(default_factory=list)
+    tile: ScheduledTile | None = None
+    evicted_tiles: list[bytes] = field(default_factory=list)  # By their digests.
     prefix_hit_tokens: int = 0
     preemptions: int = 0
 
@@ -57,5 +68,13 @@ class ChunkResult:
 
 
 @dataclass(slots=True)
+class TileResult:
+    seconds: float  # In this step.
+    total_seconds: float | None = None  # In all steps, once it is done.
+    error: ServeError | None = None
+
+
+@dataclass(slots=True)
 class StepResult:
     chunks: list[ChunkResult]  # In the order of the step's.
+    tile: TileResult | None = None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 
+from serve.engines.cards import Card, ChatImageInput, TextInput
 from serve.engines.generate.sequence import Sequence
 from serve.engines.generate.step import NewRequest
 from serve.engines.messages import FinishReason, Logprob, TextRequest, TextUpdate
@@ -17,14 +18,19 @@ class Stream(Sequence):
         endless = sampling.ignore_eos and sampling.grammar is None  # A grammar has its own end.
         ends = frozenset([*sampling.stop_tokens, *(() if endless else end_tokens)])
         max_length = min(len(prompt) + sampling.max_tokens, max_context)
-        super().__init__(
-            NewRequest(request.id, prompt, request.generated, sampling, ends), max_length
-        )
+        new = NewRequest(request.id, prompt, request.generated, sampling, ends, request.tiles)
+        super().__init__(new, max_length)
         self.prompt_length = len(prompt)
         self.prompt_logprobs: list[Logprob] | None = [] if self.scores_prompt else None
         self.added_at = time.perf_counter()
         self.queue_seconds: float | None = None
         self.compute_seconds = 0.0
+
+    def take_part(self, started: float, seconds: float) -> None:
+        """In a step."""
+        if self.queue_seconds is None:
+            self.queue_seconds = started - self.added_at
+        self.compute_seconds += seconds
 
     def finish_reason(self) -> FinishReason | None:
         if self.tokens[-1] in self.request.end_tokens and len(self.tokens) > self.prompt_length:
@@ -49,9 +55,11 @@ class Stream(Sequence):
         return update
 
 
-def validate(request: TextRequest, vocab_size: int, max_context: int) -> None:
+def validate(request: TextRequest, card: Card) -> None:
     """Refuse what would take the decoder outside its tables. Frontends check all the rest."""
-    prompt = request.prompt
+    prompt, vocab_size, max_context = request.prompt, card[TextInput].vocab_size, card.max_context
+    if request.tiles and ChatImageInput not in card:
+        raise InvalidArgument("the prompt has a picture, and the model takes only text")
     if not prompt:
         raise InvalidArgument("the prompt is empty; it needs at least 1 token")
     answer = max(len(request.generated), min(request.sampling.max_tokens, 1))

@@ -6,12 +6,14 @@ then written into ordinary messages.
 """
 
 import hashlib
+import itertools
 import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from pydantic_core import from_json
 
@@ -36,6 +38,8 @@ Offer = Callable[[Json, list[Json]], None]
 _PROBE_TOOL = Tool("probe", "probe_description", {"type": "object", "properties": {}})
 _PROBE_CALL = ToolCall("probe1234", "probe", '{"probe_argument": 1}')
 _QUESTION = Message("user", "probe_question")
+# Keeps a picture's place while a message is worked on as one text. No template or user sees it.
+_PICTURE = secrets.token_hex(16)
 
 
 def _as_tools(variables: Json, tools: list[Json]) -> None:
@@ -93,7 +97,23 @@ class Dialect:
 
     def render(self, chat: Chat) -> str:
         """The prompt. Raises InputError."""
-        messages = [replace(each, content=each.text) for each in chat.messages]
+        return self._render_chat(chat, self._render)
+
+    def render_around_pictures(self, chat: Chat, placeholder: str) -> list[str]:
+        """The prompt's texts before, between and after the pictures, for each of which the
+        template writes `placeholder`. Where the chat itself has that, it stays in its text."""
+        disguise, count = secrets.token_hex(16), len(chat.pictures)
+        render = partial(self._render, edit=lambda text: text.replace(placeholder, disguise))
+        texts = self._render_chat(chat, render).split(placeholder)
+        if len(texts) - 1 != count:
+            raise InputError(
+                f"the chat template shows {len(texts) - 1} pictures where there are {count}. "
+                "Put them into the user's messages"
+            )
+        return [text.replace(disguise, placeholder) for text in texts]
+
+    def _render_chat(self, chat: Chat, render: Callable[..., str]) -> str:
+        messages = list(map(_as_one_text, chat.messages))
         offer = self._offer if chat.callable_tools else None
         if self.thinking and self.thinking.inline:
             messages = [_with_thinking_inline(each, self.thinking) for each in messages]
@@ -103,12 +123,12 @@ class Dialect:
             messages = self._describe(chat.callable_tools, messages)
         variables = _variables(chat)
         if not chat.continue_final_message:
-            return self._render(messages, variables, offer, chat.tools)
+            return render(messages, variables, offer, chat.tools)
 
         # The blank tells whether the template trims a message.
         cut = secrets.token_hex(8)
         messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{cut} ")
-        text, found, rest = self._render(messages, variables, offer, chat.tools).rpartition(cut)
+        text, found, rest = render(messages, variables, offer, chat.tools).rpartition(cut)
         if not found:
             raise InputError("the chat template leaves out the message that is to be continued")
         return text if rest.startswith(" ") else text.rstrip()
@@ -172,10 +192,14 @@ class Dialect:
         variables: Mapping[str, Any],
         offer: Offer | None,
         tools: Sequence[Tool],
+        edit: Callable[[str], str] | None = None,
     ) -> str:
+        """`edit` is applied to every text that the template gets."""
         variables = {**variables, "messages": list(map(_for_template, messages))}
         if offer:
             offer(variables, [{"type": "function", "function": _function(each)} for each in tools])
+        if edit:
+            variables = _with_texts(variables, edit)
         return self._tokenizer.render_chat(variables.pop("messages"), **variables)
 
     def _probe(self, before: list[Message], calls: int = 0, offer: Offer | None = None) -> str:
@@ -224,6 +248,36 @@ def _function(tool: Tool) -> Json:
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
+def _as_one_text(message: Message) -> Message:
+    runs = itertools.groupby(message.parts, lambda part: isinstance(part, str))
+    texts = (
+        "\n".join(cast(Iterator[str], run)) if is_text else _PICTURE * len(list(run))
+        for is_text, run in runs
+    )
+    return replace(message, content="".join(texts))
+
+
+def _with_texts(value: Any, edit: Callable[[str], str]) -> Any:
+    match value:
+        case str():
+            return edit(value)
+        case list():
+            return [_with_texts(each, edit) for each in value]
+        case dict():
+            return {edit(key): _with_texts(each, edit) for key, each in value.items()}
+    return value
+
+
+def _content(text: str) -> str | list[Json]:
+    """Typed parts, if there are pictures."""
+    if _PICTURE not in text:
+        return text
+    pieces = filter(None, re.split(f"({_PICTURE})", text))
+    return [
+        {"type": "image"} if each == _PICTURE else {"type": "text", "text": each} for each in pieces
+    ]
+
+
 def _for_template(message: Message) -> Json:
     """As transformers documents it. Templates ask whether a key is there, so none is empty."""
     optional = {
@@ -241,7 +295,7 @@ def _for_template(message: Message) -> Json:
         ],
     }
     given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    return {"role": message.role, "content": _content(message.text), **given}
 
 
 def _arguments(call: ToolCall) -> Any:

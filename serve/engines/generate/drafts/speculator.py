@@ -25,7 +25,7 @@ class Speculator:
         scheduler, room = self._scheduler, self._max_tokens - len(step.chunks)
         decoding = [sequences[chunk.id] for chunk in step.chunks]
         # Compute that a step has to spare is better spent on a prompt.
-        if not decoding or any(each.num_pending > 1 for each in decoding):
+        if not decoding or step.tile or any(each.num_pending > 1 for each in decoding):
             return
         # Otherwise even a right draft takes its time from the other streams.
         if room <= 0 or not scheduler.timer.is_memory_bound(work := Work.of(step.chunks)):
