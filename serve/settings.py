@@ -1,6 +1,8 @@
 """Every setting, once. Each is a flag, a `WARMSERVE_*` variable and a key of the config file."""
 
 import re
+from contextlib import suppress
+from ipaddress import IPv6Address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -17,6 +19,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from yarl import URL
 
 from quant.options import (
     BackendName,
@@ -56,6 +59,19 @@ def _web_origin(origin: str) -> str:
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.split(":")[0], ""))
 
 
+def _image_host(host: str) -> str:
+    host = host.strip().lower()
+    with suppress(ValueError):
+        return f"[{IPv6Address(host)}]"
+    with suppress(ValueError):
+        if match := re.fullmatch(r"((\*\.)?[\w-]+(\.[\w-]+)*|\[(?P<ip>.+)\])(:[0-9]+)?", host):
+            if match["ip"]:
+                IPv6Address(match["ip"])
+            if URL(f"//{host}").explicit_port != 0:
+                return host
+    raise ValueError("give HOST, HOST:PORT or *.DOMAIN, with no scheme and no path")
+
+
 def _speculate(value: object) -> object:
     """YAML, and so Helm, reads a bare `off` as false."""
     words = {"off": "off", "false": "off", "ngram": "ngram", "true": "ngram"}
@@ -65,6 +81,7 @@ def _speculate(value: object) -> object:
 Seconds = Annotated[float, BeforeValidator(_seconds)]
 Size = Annotated[ByteSize, BeforeValidator(_size)]
 Speculate = Annotated[str, BeforeValidator(_speculate), Field(min_length=1)]
+ImageHost = Annotated[str, AfterValidator(_image_host)]
 WebOrigin = Annotated[str, AfterValidator(_web_origin)]
 
 # vLLM's names.
@@ -213,6 +230,9 @@ class ServerSettings(_Strict):
     admin_key: SecretStr | None = Field(None, description="The bearer key for admin calls.")
     cors_origins: tuple[WebOrigin, ...] = Field(
         (), description="Origins whose pages may call the HTTP port, or *."
+    )
+    image_hosts: tuple[ImageHost, ...] = Field(
+        (), description="Where image URLs may point: HOST, HOST:PORT or *.DOMAIN."
     )
     tls_cert: Path | None = Field(None, description="A PEM certificate chain. Turns TLS on.")
     tls_key: Path | None = Field(None, description="Its private key.")

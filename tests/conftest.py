@@ -38,5 +38,7 @@ def server(tiny_vit, tiny_llama):
     """One server for all tests, with the models "vit" and "llama". Leave both as they are."""
     from tests.servers import start_server  # The tests of quant run without the server's packages.
 
-    with start_server(tiny_vit, tiny_llama, "--backend=native") as server:
+    with start_server(
+        tiny_vit, tiny_llama, "--backend=native", "--image-hosts=127.0.0.1"
+    ) as server:
         yield server

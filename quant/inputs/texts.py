@@ -69,13 +69,14 @@ class TextEncoding:
             self._first_pooled = len(before) + len(tokenizer.encode(prompt, False))
         self._marks = marks(first_pooled=self._first_pooled)
 
-    def encode(self, texts: Sequence[Text]) -> list[Encoded]:
+    def encode(self, texts: Sequence[Text], max_second: int | None = None) -> list[Encoded]:
         """Token ids stand for a text that has its prompt already."""
         known = self._tokenize(part for text in texts for part in self._parts(text))
         results = []
         for text in texts:
             if isinstance(text, Pair):
-                results.append(self._pair(*map(known.__getitem__, self._parts(text))))
+                first, second = map(known.__getitem__, self._parts(text))
+                results.append(self._pair(first, self._keep(second, max_second or len(second))))
             elif isinstance(text, str):
                 results.append(self._single(known[self._prompt + text]))
             else:

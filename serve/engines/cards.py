@@ -148,6 +148,10 @@ class Rerank(Task):
     position: int  # Of a pair's one logit, in a row of outputs.
     scores: ClassScores
 
+    @property
+    def outputs(self) -> Sequence[Output]:
+        return [Output("score", self.position, TensorSpec((1,), "float32"))]
+
 
 @dataclass(frozen=True)
 class Infer(Task):

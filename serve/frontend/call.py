@@ -19,6 +19,7 @@ from serve.engines.messages import Array, Row, TextRequest, TextUpdate
 from serve.errors import TooLarge
 from serve.frontend.admission import Admission
 from serve.frontend.catalog import ServedModel
+from serve.frontend.image_fetcher import ImageFetcher
 from serve.metrics.requests import ModelSeries, Protocol
 from serve.settings import ModelSettings
 from serve.tasks.chat.dialect import Dialect
@@ -85,11 +86,13 @@ class Call:
         preprocessor: Preprocessor,
         admission: Admission,
         series: ModelSeries,
+        image_fetcher: ImageFetcher,
     ) -> None:
         self.id = id
         self.model_name = model.name
         self.card = model.card
         self.series = series
+        self.image_fetcher = image_fetcher
         self.started = time.monotonic()
         self.timing = Timing()
         self._model = model

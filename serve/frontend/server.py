@@ -130,6 +130,7 @@ class Listeners:
             closing.append(asyncio.ensure_future(self._http.cleanup()))
         self._grpc = self._http = None
         await asyncio.gather(*closing)
+        await self._service.image_fetcher.close()
 
     def _grpc_options(self) -> list[tuple[str, int]]:
         settings = self._settings

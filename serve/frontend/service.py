@@ -14,11 +14,12 @@ from prometheus_client import CollectorRegistry
 
 from quant.inputs.images import release_memory_promptly
 from quant.inputs.tokenizer import is_template
-from serve.engines.cards import Task
+from serve.engines.cards import Generate, Task, TextInput
 from serve.errors import InvalidArgument, ServeError, Unavailable
 from serve.frontend.admission import Admission
 from serve.frontend.call import Call, Origin, Preprocessor
 from serve.frontend.catalog import Catalog, ServedModel
+from serve.frontend.image_fetcher import ImageFetcher
 from serve.frontend.intake import Intake
 from serve.frontend.slow_log import SlowLog, SlowRequest
 from serve.metrics.requests import ModelSeries, RequestMetrics
@@ -31,6 +32,9 @@ MAX_NAME_LENGTH = 256
 DEADLINE_SLACK = 0.05
 # A model's warnings of slow requests are this many times `slow_request` apart.
 _SLOW_LOG_INTERVALS = 15
+
+# What a request needs of its model: a task, or only a tokenizer.
+Need = type[Task] | type[TextInput] | None
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,7 @@ class Service:
         self.catalog = catalog
         self.metrics = RequestMetrics(registry)
         self.intake = Intake(max(settings.max_queue_bytes, settings.max_message))
+        self.image_fetcher = ImageFetcher(settings.image_hosts, self.metrics)
         self.draining = False
         self._settings = settings
         self._accounts: dict[str, tuple[Admission, ModelSeries]] = {}
@@ -69,15 +74,15 @@ class Service:
             status.name == name and status.state == "ready" for status in self.catalog.statuses()
         )
 
-    def find(self, name: str, task: type[Task] | None = None) -> ServedModel:
+    def find(self, name: str, task: Need = None) -> ServedModel:
         """The model that a request names. An empty name is the only one that has the task."""
         _check_name("model", name)
+        if task is not None and issubclass(task, TextInput):
+            return self._with_tokenizer(self._resolve(name))
         return self.catalog.model(self._resolve(name) or None, task)
 
     @contextmanager
-    def admit(
-        self, name: str, task: type[Task] | None, origin: Origin, request_id: str = ""
-    ) -> Iterator[Call]:
+    def admit(self, name: str, task: Need, origin: Origin, request_id: str = "") -> Iterator[Call]:
         """Admits a request before any work is spent on it, and records how its block ends."""
         try:
             if self.draining:
@@ -89,7 +94,8 @@ class Service:
             raise
 
         id = request_id or secrets.token_hex(8)
-        call = Call(id, model, self._preprocessors[model], *self._account(model.name))
+        admission, series = self._account(model.name)
+        call = Call(id, model, self._preprocessors[model], admission, series, self.image_fetcher)
         code = "OK"
         self._open_calls += 1
         self._idle.clear()
@@ -127,6 +133,15 @@ class Service:
         if (template := options.get("chat_template")) and not is_template(str(template)):
             raise InvalidField("chat_template", "a request gives the template itself, not a file")
         await self.catalog.load(name, source, options)
+
+    def _with_tokenizer(self, name: str) -> ServedModel:
+        """With no name, an encoder is taken only where no model generates."""
+        cards = {m.name: m.card for m in self.catalog.served() if TextInput in m.card}
+        if not name and cards and not any(Generate in card for card in cards.values()):
+            if len(cards) > 1:
+                raise InvalidArgument(f"model is empty, and several fit: {', '.join(cards)}")
+            (name,) = cards
+        return self.catalog.model(name or None, None if name in cards else Generate)
 
     def _resolve(self, name: str) -> str:
         """A model also answers to its source, such as a hub id, unless another has it too."""

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 Protocol = Literal["grpc", "oip", "openai"]
+FetchOutcome = Literal["ok", "refused", "failed", "timeout", "too_large"]
 
 _CODES = (
     "OK",
@@ -61,6 +62,7 @@ class RequestMetrics:
             return Gauge(f"warmserve_{name}", meaning, ["model"], registry=registry)
 
         self._requests = counter("requests", "Finished requests.", "protocol", "code")
+        self._fetches = counter("image_fetches", "Pictures given by http or https URL.", "outcome")
         self._families = ModelSeries(
             seconds("request", "From arrival to the end of a successful request."),
             seconds("time_to_first_token", "From a request's arrival to its first token."),
@@ -83,12 +85,17 @@ class RequestMetrics:
     def of(self, model: str) -> ModelSeries:
         """Creates the model's series at zero: `increase()` misses one that is born at 1."""
         self._zero(model, _CODES)
+        for outcome in get_args(FetchOutcome):
+            self._fetches.labels(model, outcome)
         return ModelSeries(
             *(getattr(self._families, name).labels(model) for name in ModelSeries.__slots__)
         )
 
     def count(self, model: str, protocol: Protocol, code: str) -> None:
         self._requests.labels(model, protocol, code).inc()
+
+    def count_fetch(self, model: str, outcome: FetchOutcome) -> None:
+        self._fetches.labels(model, outcome).inc()
 
     def _zero(self, model: str, codes: tuple[str, ...]) -> None:
         for protocol in get_args(Protocol):

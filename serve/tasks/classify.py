@@ -12,7 +12,7 @@ from serve.engines.cards import Classify
 from serve.engines.messages import Array
 from serve.tasks.context import Context
 from serve.tasks.inputs import Inputs
-from serve.tasks.labels import label_vectors
+from serve.tasks.labels import zero_shot_head
 from serve.tasks.validation import InvalidField
 
 DEFAULT_TOP_K = 5
@@ -52,10 +52,10 @@ async def classify(
     size = inputs.num_rows * top_k * PREDICTION_BYTES
     call.reserve(size=size, what="its predictions")
     rows = await inputs.rows(call)
-    if zero_shot := task.zero_shot:
-        weights = zero_shot.scale * await label_vectors(call, labels, hypothesis_template)
+    if task.zero_shot:
+        head = await zero_shot_head(call, labels, hypothesis_template)
         size += inputs.num_rows * len(labels) * PREDICTION_BYTES  # Each is scored and sorted.
-        logits = (weights @ row[task.position] + zero_shot.bias for row in await call.encode(rows))
+        logits = (head(row[task.position]) for row in await call.encode(rows))
     else:
         logits = (row[task.position] for row in await call.encode(rows))
     results = (_predictions(each, names, task.scores, top_k) for each in logits)

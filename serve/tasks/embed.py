@@ -17,15 +17,24 @@ async def embed(
     """float32 [inputs, dimensions]. A model that normalizes does so whatever `normalize` says,
     and again when `dimensions` has cut its vectors."""
     task = call.card[Embed]
-    if dimensions is not None and not 1 <= dimensions <= task.width:
-        raise InvalidField("dimensions", f"is {dimensions}, and must be from 1 to {task.width}")
+    check_dimensions(task, dimensions)
     size = inputs.num_rows * task.width * _VALUE_BYTES
     call.reserve(size=size, what="its vectors")
     rows = await call.encode(await inputs.rows(call))
-    rescale = (dimensions or task.width) < task.width if task.normalized else normalize
 
     def gather() -> Array:
-        vectors = np.array([row[task.position] for row in rows])[:, :dimensions]
-        return unit_vectors(vectors) if rescale else np.ascontiguousarray(vectors)
+        return shaped(task, np.array([row[task.position] for row in rows]), normalize, dimensions)
 
     return await call.offload(gather, size, only_copies=True)
+
+
+def check_dimensions(task: Embed, dimensions: int | None) -> None:
+    if dimensions is not None and not 1 <= dimensions <= task.width:
+        raise InvalidField("dimensions", f"is {dimensions}, and must be from 1 to {task.width}")
+
+
+def shaped(task: Embed, vectors: Array, normalize: bool, dimensions: int | None) -> Array:
+    """The model's vectors, as `embed` returns them."""
+    rescale = (dimensions or task.width) < task.width if task.normalized else normalize
+    vectors = vectors[:, :dimensions]
+    return unit_vectors(vectors) if rescale else np.ascontiguousarray(vectors)

@@ -5,9 +5,7 @@ way too.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import TypeVar
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -17,27 +15,22 @@ from serve.tasks.classify import PREDICTION_BYTES
 from serve.tasks.context import Context
 from serve.tasks.inputs import Inputs
 
-Reply = TypeVar("Reply")
 
+async def infer(call: Context, inputs: Inputs, wanted: Mapping[str, int]) -> dict[str, Array]:
+    """Each wanted output, with the batch first.
 
-async def infer(
-    call: Context,
-    inputs: Inputs,
-    wanted: Mapping[str, int],
-    write: Callable[[Iterator[tuple[Output, Array]]], Reply],
-) -> Reply:
-    """`write` gets each wanted output, with the batch first. It runs in a thread if they are large.
-
-    `wanted` has their names, each with the number of classes that `write` makes of a row, or 0.
+    `wanted` has their names, each with the number of classes that the reply makes of a row, or 0.
     """
     outputs = {output.name: output for output in call.card.outputs}
     row_bytes = sum(_row_bytes(output, wanted.get(name, 0)) for name, output in outputs.items())
     size = inputs.num_rows * row_bytes
     call.reserve(size=size, what="its outputs")
     rows = await call.encode(await inputs.rows(call))
-    chosen = (outputs[name] for name in wanted)
-    results = ((output, np.stack([row[output.position] for row in rows])) for output in chosen)
-    return await call.offload(partial(write, results), size, only_copies=not any(wanted.values()))
+
+    def stack() -> dict[str, Array]:
+        return {name: np.stack([row[outputs[name].position] for row in rows]) for name in wanted}
+
+    return await call.offload(stack, size, only_copies=True)
 
 
 def _row_bytes(output: Output, classes: int) -> int:

@@ -1,11 +1,11 @@
 """The labels of zero-shot classification, as vectors that are computed once."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from serve.engines.cards import Embed
+from serve.engines.cards import Classify, Embed
 from serve.engines.messages import Array
 from serve.tasks.context import Context
 from serve.tasks.texts import TextOptions, text_rows
@@ -17,7 +17,17 @@ CACHED_LABELS = 16384  # For each model, in each frontend.
 DEFAULT_TEMPLATE = "This is a photo of {}."  # That of transformers' pipeline.
 
 
-async def label_vectors(call: Context, labels: Sequence[str], template: str | None) -> Array:
+async def zero_shot_head(
+    call: Context, labels: Sequence[str], template: str | None
+) -> Callable[[Array], Array]:
+    """What turns one input's embedding into its logits."""
+    zero_shot = call.card[Classify].zero_shot
+    assert zero_shot is not None
+    weights = zero_shot.scale * await _label_vectors(call, labels, template)
+    return lambda embedding: weights @ embedding + zero_shot.bias
+
+
+async def _label_vectors(call: Context, labels: Sequence[str], template: str | None) -> Array:
     """float32 [labels, width], each of length 1."""
     texts = _hypotheses(labels, DEFAULT_TEMPLATE if template is None else template)
     task, cache = call.card[Embed], call.label_cache

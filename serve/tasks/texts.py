@@ -27,6 +27,7 @@ class TextOptions:
     max_tokens: int | None = None  # Cut there, if that is before the model's own limit.
     direction: Side | None = None  # Where a text is cut. Default: the tokenizer's choice.
     prompt_name: str | None = None
+    max_second_tokens: int | None = None  # The second text of a pair is first cut to these.
 
 
 async def text_rows(
@@ -45,7 +46,7 @@ async def text_rows(
         for n, text in texts.items():
             _check(f"{field}[{n}]", text, model, options)
         with blaming(field):
-            return encoding.encode(list(texts.values()))
+            return encoding.encode(list(texts.values()), options.max_second_tokens)
 
     results = await call.decode(encode)
     for n, result in zip(texts, results, strict=True):

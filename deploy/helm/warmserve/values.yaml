@@ -21,6 +21,8 @@ settings:
   log_format: json
   # Clients then look the headless Service up again, and find new pods.
   max_connection_age: 2m
+  # Where image URLs may point: HOST, HOST:PORT or *.DOMAIN. Data URLs always work.
+  image_hosts: []
 
 # GPUs of each pod that runs models. Above 0, use the CUDA image.
 gpus: 0

@@ -5,11 +5,19 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from serve.engines.cards import Generate
+from serve.engines.cards import Classify, Embed, Generate, Rerank, TextInput
 from serve.errors import ServeError, Unauthenticated
 from serve.frontend.access import Keys, Level
 from serve.frontend.http.connections import Connection
 from serve.frontend.http.cors import allow_origins
+from serve.frontend.http.encoders import (
+    ClassifyBody,
+    EmbeddingsBody,
+    RerankBody,
+    classify,
+    embeddings,
+    rerank,
+)
 from serve.frontend.http.endpoint import endpoint
 from serve.frontend.http.oip import OpenInference
 from serve.frontend.http.openai import Models, complete, complete_chat
@@ -84,8 +92,14 @@ def application(
         web.post("/v1/completions", endpoint(service, Generate, CompletionBody, complete)),
         web.post("/v1/chat/completions", endpoint(service, Generate, ChatBody, complete_chat)),
         web.post("/v1/responses", endpoint(service, Generate, ResponsesBody, respond)),
-        web.post("/tokenize", endpoint(service, Generate, TokenizeBody, tokenize)),
-        web.post("/detokenize", endpoint(service, Generate, DetokenizeBody, detokenize)),
+        web.post("/v1/embeddings", endpoint(service, Embed, EmbeddingsBody, embeddings)),
+        web.post("/v1/classify", endpoint(service, Classify, ClassifyBody, classify)),
+        *(
+            web.post(f"{version}/rerank", endpoint(service, Rerank, RerankBody, rerank))
+            for version in ("/v1", "/v2", "")  # Jina's, Cohere's and vLLM's.
+        ),
+        web.post("/tokenize", endpoint(service, TextInput, TokenizeBody, tokenize)),
+        web.post("/detokenize", endpoint(service, TextInput, DetokenizeBody, detokenize)),
         *oip.routes(),
     ]
     listing = ", ".join(f"{route.method} {route.path}".replace(":.+", "") for route in routes)

@@ -9,12 +9,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic_core import to_json
 
-from serve.engines.cards import Task
 from serve.errors import ServeError
 from serve.frontend.call import Call, Origin
 from serve.frontend.http.body import read_json
 from serve.frontend.http.replies import EventStream, Json
-from serve.frontend.service import Service
+from serve.frontend.service import Need, Service
 from serve.tasks.validation import Fields
 
 Body = TypeVar("Body", bound=Fields)
@@ -32,7 +31,7 @@ Answer = Json | bytes | web.Response | Streamed  # The bytes are JSON.
 
 def endpoint(
     service: Service,
-    task: type[Task],
+    task: Need,
     schema: type[Body],
     answer: Callable[[Call, Body], Awaitable[Answer]],
 ) -> Handler:

@@ -151,8 +151,9 @@ def read_flat(fields: Json, ports: Sequence[Port], stream: bool) -> InferRequest
 def _flat_tensor(port: Port, value: Any) -> Tensor:
     if port.name == "sampling_parameters" and isinstance(value, dict):
         value = to_json(value).decode()
-    data = level = value if isinstance(value, list) else [value]
-    shape = []
+    data = value if isinstance(value, list) else [value]
+    shape: list[int] = []
+    level: Any = data
     while isinstance(level, list) and len(shape) <= len(port.shape):
         shape.append(len(level))
         level = level[0] if level else None

@@ -15,6 +15,7 @@ from serve.errors import ServeError
 from serve.frontend.call import Call
 from serve.frontend.catalog import ServedModel
 from serve.frontend.http.endpoint import Streamed
+from serve.frontend.http.openai_chat import read_chat
 from serve.frontend.http.openai_choices import ChatChoice, Choice, CompletionChoice
 from serve.frontend.http.openai_requests import ChatBody, CompletionBody, TextBody
 from serve.frontend.http.replies import EventStream, Json, error_body, json_response, with_choices
@@ -31,14 +32,13 @@ class Models:
         self._started = int(time.time())
 
     async def list_all(self, request: web.Request) -> web.Response:
-        served = self._service.catalog.served()
-        listed = [self._describe(model) for model in served if Generate in model.card]
+        # Chat clients take the first.
+        served = sorted(self._service.catalog.served(), key=lambda m: Generate not in m.card)
+        listed = list(map(self._describe, served))
         return json_response({"object": "list", "data": listed})
 
     async def retrieve(self, request: web.Request) -> web.Response:
-        return json_response(
-            self._describe(self._service.find(request.match_info["name"], Generate))
-        )
+        return json_response(self._describe(self._service.find(request.match_info["name"])))
 
     def _describe(self, model: ServedModel) -> Json:
         return {
@@ -46,7 +46,8 @@ class Models:
             "object": "model",
             "created": self._started,
             "owned_by": "warmserve",
-            "max_model_len": model.card.max_context,
+            "max_model_len": model.card.max_context or None,
+            "tasks": model.card.task_names,
         }
 
 
@@ -81,7 +82,7 @@ async def complete(call: Call, body: CompletionBody) -> bytes | Streamed:
 
 
 async def complete_chat(call: Call, body: ChatBody) -> bytes | Streamed:
-    tokenizer, chat = await call.tokenizer(), await call.offload(body.chat, call.size)
+    tokenizer, chat = await call.tokenizer(), await read_chat(call, body)
     prompt = await prepare(
         call, Input("messages", chat, body.add_special_tokens), body.constraint()
     )

@@ -1,13 +1,18 @@
 """The fields that make up a chat in OpenAI's requests: messages, tools and response formats."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
+from serve.frontend.call import Call
+from serve.frontend.image_urls import read_images
 from serve.tasks.chat.request import (
     MAX_MESSAGES,
+    MAX_PICTURES,
     MAX_TOOLS,
     Chat,
     Message,
@@ -17,28 +22,80 @@ from serve.tasks.chat.request import (
     ToolChoice,
 )
 from serve.tasks.constraints import Constraint, Schema
-from serve.tasks.validation import Fields, InvalidField, brief
+from serve.tasks.validation import Fields, InvalidField, brief, check_count
 
 
-def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
+@dataclass(frozen=True, slots=True)
+class ImageUrl:
+    url: str
+
+
+Files = Mapping[str, bytes]  # By URL.
+
+
+def _part(part: Any) -> str | ImageUrl:
+    """A picture's `detail` is a hint for OpenAI's own models. Here the processor decides."""
+    match part:
+        case {"type": "text" | "input_text" | "output_text" | "reasoning_text", "text": str(text)}:
+            return text
+        case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}}:
+            return ImageUrl(url)
+    raise ValueError(
+        'supports only parts such as {"type": "text", "text": "..."} and '
+        '{"type": "image_url", "image_url": {"url": "..."}}'
+    )
+
+
+def _content(content: Any) -> str | list[str | ImageUrl]:
+    if isinstance(content, str):
         return content
-    texts = []
-    for part in content:
-        match part:
-            case {
-                "type": "text" | "input_text" | "output_text" | "reasoning_text",
-                "text": str(text),
-            }:
-                texts.append(text)
-            case _:
-                raise ValueError('supports only parts such as {"type": "text", "text": "..."}')
-    return "\n".join(texts)
+    if not isinstance(content, list):
+        raise ValueError("must be a text, or a list of parts")
+    parts = list(map(_part, content))
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
-Content = Annotated[str, BeforeValidator(_joined)]
+def _text(content: Any) -> str:
+    if not isinstance(text := _content(content), str):
+        raise ValueError("cannot have a picture")
+    return text
+
+
+Content = Annotated[Any, BeforeValidator(_content)]
+TextContent = Annotated[str, BeforeValidator(_text)]
 # OpenAI has them as text. Code written for transformers has the object.
 Arguments = Annotated[str, BeforeValidator(lambda v: to_json(v) if isinstance(v, dict) else v)]
+
+
+def image_urls(field: str, contents: Iterable[tuple[str, Content]]) -> dict[str, str]:
+    """By where they are, given the contents of `field`'s items and their names."""
+    urls = {
+        f"{field}[{n}].{name}[{at}]": part.url
+        for n, (name, content) in enumerate(contents)
+        if not isinstance(content, str)
+        for at, part in enumerate(content)
+        if isinstance(part, ImageUrl)
+    }
+    check_count(field, len(urls), "pictures", MAX_PICTURES)
+    return urls
+
+
+def with_files(content: Content, files: Files) -> str | list[str | bytes]:
+    if isinstance(content, str):
+        return content
+    return [files[part.url] if isinstance(part, ImageUrl) else part for part in content]
+
+
+class HasChat(Protocol):
+    def image_urls(self) -> dict[str, str]: ...
+
+    def chat(self, files: Files) -> Chat: ...
+
+
+async def read_chat(call: Call, body: HasChat) -> Chat:
+    files = await read_images(call, await call.offload(body.image_urls, call.size))
+    return await call.offload(partial(body.chat, files), call.size)
 
 
 def read_role(role: str) -> str:
@@ -156,10 +213,10 @@ class _Message(Fields):
             raise ValueError("can have tool_calls only with the role assistant")
         return self
 
-    def message(self) -> Message:
+    def message(self, files: Files) -> Message:
         return Message(
             read_role(self.role),
-            self.content,
+            with_files(self.content, files),
             self.name,
             self.reasoning_content or self.reasoning,
             [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
@@ -167,9 +224,11 @@ class _Message(Fields):
         )
 
 
-class ChatFields(Fields):
-    """All but the messages."""
+Messages = Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
+
+class ChatFields(Fields):
+    messages: Messages = Field([])
     tools: list[_Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
@@ -179,9 +238,12 @@ class ChatFields(Fields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
-    def _chat(self, messages: Sequence[_Message]) -> Chat:
+    def image_urls(self) -> dict[str, str]:
+        return image_urls("messages", (("content", each.content) for each in self.messages))
+
+    def chat(self, files: Files) -> Chat:
         return Chat(
-            [each.message() for each in messages],
+            [each.message(files) for each in self.messages],
             self.chat_template_kwargs,
             [each.function.tool() for each in self.tools],
             read_tool_choice(self.tool_choice, self.parallel_tool_calls),
@@ -189,6 +251,3 @@ class ChatFields(Fields):
             self.add_generation_prompt,
             self.continue_final_message,
         )
-
-
-Messages = Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator, model_validator
 
 from serve.frontend.http.openai_chat import ChatFields, Messages, ResponseFormat
-from serve.tasks.chat.request import Chat
 from serve.tasks.constraints import Constraint, ConstraintFields, at_most_one
 from serve.tasks.sampling import Alternatives, SamplingFields, SamplingParameters
 from serve.tasks.validation import Fields, InvalidField, only
@@ -71,9 +70,9 @@ class CompletionBody(_FormattedBody):
     @field_validator("prompt", mode="before")
     @classmethod
     def _as_several(cls, prompt: Any) -> list[str] | list[list[int]]:
-        if isinstance(prompt, str) or _is_tokens(prompt):
+        if isinstance(prompt, str) or is_tokens(prompt):
             return [prompt]
-        if isinstance(prompt, list) and all(isinstance(p, str) or _is_tokens(p) for p in prompt):
+        if isinstance(prompt, list) and all(isinstance(p, str) or is_tokens(p) for p in prompt):
             return prompt
         raise ValueError("must be a text, token ids, or a list of either")
 
@@ -95,7 +94,7 @@ class CompletionBody(_FormattedBody):
         return parameters
 
 
-def _is_tokens(value: Any) -> bool:
+def is_tokens(value: Any) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
@@ -120,6 +119,3 @@ class ChatBody(_FormattedBody, ChatFields, Hints):
         parameters.max_tokens = self.max_completion_tokens or parameters.max_tokens
         parameters.logprobs = self.top_logprobs if self.logprobs else None
         return parameters
-
-    def chat(self) -> Chat:
-        return self._chat(self.messages)

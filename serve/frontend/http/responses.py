@@ -10,6 +10,7 @@ from serve.errors import ServeError
 from serve.frontend.call import Call
 from serve.frontend.http.endpoint import Streamed
 from serve.frontend.http.openai import sampling
+from serve.frontend.http.openai_chat import read_chat
 from serve.frontend.http.replies import EventStream, Json, error_body
 from serve.frontend.http.responses_request import ResponsesBody
 from serve.tasks.chat.parser import Part, joined
@@ -27,7 +28,7 @@ _TEXT_TYPES = {
 
 
 async def respond(call: Call, body: ResponsesBody) -> Json | Streamed:
-    chat = await call.offload(body.chat, call.size)
+    chat = await read_chat(call, body)
     prompt = await prepare(call, Input("input", chat, body.add_special_tokens), body.constraint())
     parameters = sampling(call, body, prompt)
     response = _Response(call, body, Generation(call, prompt, parameters))

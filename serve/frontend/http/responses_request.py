@@ -9,11 +9,15 @@ from pydantic import BeforeValidator, Field
 from serve.frontend.http.openai_chat import (
     Arguments,
     Content,
+    Files,
     FormatFields,
     FunctionFields,
     SchemaFields,
+    TextContent,
+    image_urls,
     read_role,
     read_tool_choice,
+    with_files,
 )
 from serve.frontend.http.openai_requests import Hints, TextBody
 from serve.tasks.chat.request import (
@@ -47,7 +51,7 @@ class _Message(_Item):
 
 class _Reasoning(_Item):
     type: Literal["reasoning"]
-    content: Content = ""
+    content: TextContent = ""
     summary: Any = None
     encrypted_content: Any = None  # Another server's.
 
@@ -140,9 +144,12 @@ class ResponsesBody(TextBody, Hints):
     def constraint(self) -> Constraint | None:
         return at_most_one([self.text.format.constraint(), super().constraint()])
 
-    def chat(self) -> Chat:
+    def image_urls(self) -> dict[str, str]:
+        return image_urls("input", map(_named_content, self.input))
+
+    def chat(self, files: Files) -> Chat:
         messages = [Message("system", self.instructions)] if self.instructions else []
-        messages += (_as_message(each) for each in self.input if not _is_unreadable(each))
+        messages += (_as_message(each, files) for each in self.input if not _is_unreadable(each))
         if not messages:
             raise InvalidField("input", "has only reasoning without content")
         return Chat(
@@ -159,17 +166,24 @@ def _is_unreadable(item: Item) -> bool:
     return isinstance(item, _Reasoning) and not item.content
 
 
-def _as_message(item: Item) -> Message:
+def _named_content(item: Item) -> tuple[str, Content]:
+    name = "output" if isinstance(item, _FunctionCallOutput) else "content"
+    return name, getattr(item, name, "")
+
+
+def _as_message(item: Item, files: Files) -> Message:
     match item:
         case _Message():
-            return Message(read_role(item.role), item.content)
+            return Message(read_role(item.role), with_files(item.content, files))
         case _Reasoning():
             return Message("assistant", reasoning=item.content)
         case _FunctionCall():
             call = ToolCall(item.call_id, item.name, item.arguments)
             return Message("assistant", tool_calls=[call])
         case _FunctionCallOutput():
-            return Message("tool", item.output, item.name, tool_call_id=item.call_id)
+            return Message(
+                "tool", with_files(item.output, files), item.name, tool_call_id=item.call_id
+            )
 
 
 def _turns(messages: Iterable[Message]) -> Iterator[Message]:
@@ -179,9 +193,15 @@ def _turns(messages: Iterable[Message]) -> Iterator[Message]:
         if role in ("assistant", "system"):
             yield Message(
                 role,
-                "\n\n".join(each.content for each in run if each.content),
+                _joined([each for each in run if each.content]),
                 reasoning="\n\n".join(each.reasoning for each in run if each.reasoning),
                 tool_calls=[call for each in run for call in each.tool_calls],
             )
         else:
             yield from run
+
+
+def _joined(messages: list[Message]) -> str | list[str | bytes]:
+    if all(isinstance(each.content, str) for each in messages):
+        return "\n\n".join(each.text for each in messages)
+    return [part for each in messages for part in each.parts]

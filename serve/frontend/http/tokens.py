@@ -3,7 +3,7 @@
 from pydantic import Field, StrictInt
 
 from serve.frontend.call import Call
-from serve.frontend.http.openai_chat import ChatFields, Messages
+from serve.frontend.http.openai_chat import ChatFields, read_chat
 from serve.frontend.http.replies import Json
 from serve.tasks import tokenize as task
 from serve.tasks.prompts import Input
@@ -13,13 +13,12 @@ from serve.tasks.validation import Fields, InvalidField
 class TokenizeBody(ChatFields):
     model: str = ""
     prompt: str | None = None
-    messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
-    def input(self) -> Input:
+    async def input(self, call: Call) -> Input:
         if self.messages and self.prompt is None:
-            return Input("messages", self._chat(self.messages), self.add_special_tokens)
+            return Input("messages", await read_chat(call, self), self.add_special_tokens)
         if self.messages or self.prompt is None:
             raise InvalidField("prompt", "give either this or messages")
         if self.tools:
@@ -33,7 +32,7 @@ class DetokenizeBody(Fields):
 
 
 async def tokenize(call: Call, body: TokenizeBody) -> Json:
-    tokens = await task.tokenize(call, await call.offload(body.input, call.size))
+    tokens = await task.tokenize(call, await body.input(call))
     return {
         "count": len(tokens),
         "max_model_len": call.card.max_context,

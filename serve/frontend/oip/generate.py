@@ -10,18 +10,21 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from quant.inputs.tokenizer import Tokenizer
+from serve.engines.cards import Card, ImageInput
 from serve.engines.messages import Logprob
 from serve.frontend.call import Call
 from serve.frontend.oip import tensors
 from serve.frontend.oip.messages import InferReply, InferRequest
+from serve.frontend.oip.pictures import read_pictures
 from serve.frontend.oip.tensors import Port, Signature
 from serve.tasks.chat.parser import Part
+from serve.tasks.chat.request import MAX_PICTURES, Chat, Message
 from serve.tasks.constraints import ConstraintFields
 from serve.tasks.generate import Generation, generations
 from serve.tasks.prompts import Input, prepare
 from serve.tasks.reader import Delta
 from serve.tasks.sampling import SamplingParameters
-from serve.tasks.validation import MAX_TEXT_BYTES, InvalidField, check_count
+from serve.tasks.validation import InvalidField
 
 SendPart = Callable[[InferReply], Awaitable[None]]
 
@@ -33,17 +36,14 @@ _OUTPUTS = (
     Port("num_input_tokens", "UINT32", (1,)),
     Port("num_output_tokens", "UINT32", (-1,)),
 )
-SIGNATURE = Signature(
-    (
-        Port("text_input", "BYTES", (1,)),
-        Port("stream", "BOOL", (1,), optional=True),
-        Port("exclude_input_in_output", "BOOL", (1,), optional=True),
-        Port("sampling_parameters", "BYTES", (1,), optional=True),
-        *(Port(f"return_{port.name}", "BOOL", (1,), optional=True) for port in _OUTPUTS[1:]),
-    ),
-    _OUTPUTS,
-    decoupled=True,
+_INPUTS = (
+    Port("text_input", "BYTES", (1,)),
+    Port("stream", "BOOL", (1,), optional=True),
+    Port("exclude_input_in_output", "BOOL", (1,), optional=True),
+    Port("sampling_parameters", "BYTES", (1,), optional=True),
+    *(Port(f"return_{port.name}", "BOOL", (1,), optional=True) for port in _OUTPUTS[1:]),
 )
+_IMAGE = Port("image", "BYTES", (-1,), optional=True, max_rows=MAX_PICTURES)
 # Each is sent only if it is asked for: by name, or with the input `return_NAME`.
 _EXTRA_OUTPUTS = ("cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
 _LOWEST_LOGPROB = -9999.0
@@ -57,6 +57,11 @@ class _Parameters(SamplingParameters, ConstraintFields):
 PARAMETERS = frozenset(_Parameters.model_fields) - {"prompt_logprobs"}
 
 
+def signature(card: Card) -> Signature:
+    inputs = (*_INPUTS, _IMAGE) if ImageInput in card else _INPUTS
+    return Signature(inputs, _OUTPUTS, decoupled=True)
+
+
 async def generate(
     call: Call,
     request: InferRequest,
@@ -65,7 +70,7 @@ async def generate(
     send_part: SendPart | None,
 ) -> InferReply:
     """The last reply. A text that asks to be streamed sends its earlier ones to `send_part`."""
-    prompt = await call.offload(lambda: _prompt(inputs), call.size, only_copies=True)
+    (prompt,) = await call.offload(lambda: inputs.texts("text_input"), call.size, only_copies=True)
     parameters = await _parameters(call, request, inputs)
     if not _flag(inputs, "stream"):
         send_part = None
@@ -80,7 +85,10 @@ async def generate(
     opening = "" if exclude_prompt else prompt
 
     call.reserve(size=4 * (len(prompt) + parameters.n * len(opening)), what="its prompt")
-    prepared = await prepare(call, Input("text_input", prompt), parameters.constraint())
+    given: str | Chat = prompt
+    if pictures := await read_pictures(call, inputs):
+        given = Chat([Message("user", [*pictures, prompt])])
+    prepared = await prepare(call, Input("text_input", given), parameters.constraint())
     choices = generations(call, prepared, parameters, parameters.n)
     texts = _Texts(call, choices, await call.tokenizer(), wanted, opening)
     return await texts.run(send_part)
@@ -88,15 +96,6 @@ async def generate(
 
 def _flag(inputs: tensors.Inputs, name: str, default: bool = False) -> bool:
     return bool(inputs.array(name)[0]) if name in inputs else default
-
-
-def _prompt(inputs: tensors.Inputs) -> str:
-    (data,) = inputs.strings("text_input")
-    check_count("text_input", len(data), "bytes", MAX_TEXT_BYTES)
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        raise InvalidField("text_input", f"is not UTF-8 at byte {error.start}") from None
 
 
 async def _parameters(call: Call, request: InferRequest, inputs: tensors.Inputs) -> _Parameters:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def signature(card: Card) -> tensors.Signature:
-    return generate.SIGNATURE if card.engine == "generate" else encode.signature(card)
+    return (generate if card.engine == "generate" else encode).signature(card)
 
 
 async def model_infer(
@@ -32,8 +32,8 @@ async def model_infer(
         ignored = _unknown(request, generate.PARAMETERS)
         reply = await generate.generate(call, request, inputs, list(wanted), send_part)
     else:
-        ignored = _unknown(request, ())
-        reply = await encode.encode(call, inputs, wanted, ignored)
+        ignored = _unknown(request, encode.parameter_names(call.card))
+        reply = await encode.encode(call, request, inputs, wanted, ignored)
     if ignored:
         warning = f"Not supported, and ignored: {', '.join(ignored)}"
         reply.parameters["warning"] = warning

@@ -13,7 +13,6 @@ from serve.frontend.oip.infer import signature
 from serve.frontend.oip.messages import VERSION
 from serve.frontend.oip.tensors import Port
 from serve.frontend.service import Service
-from serve.tasks.inputs import MAX_ROWS
 from serve.tasks.validation import InvalidField, brief, json_object
 
 _PLATFORM = "warmserve"
@@ -65,7 +64,7 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
         "platform": _PLATFORM,
         "backend": _PLATFORM,
         # These are the rows that one request may have, and `dims` then leave that dimension out.
-        "max_batch_size": 0 if ports.decoupled else MAX_ROWS,
+        "max_batch_size": 0 if ports.decoupled else ports.inputs[0].max_rows,
         "model_transaction_policy": {"decoupled": ports.decoupled},
         "input": [describe(p, p.input_shape) | {"optional": p.optional} for p in ports.inputs],
         "output": [describe(port, port.shape) for port in ports.outputs],

@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from serve.engines.cards import TensorSpec
 from serve.engines.messages import Array
 from serve.errors import InvalidArgument
 from serve.frontend.oip.messages import InferReply, RequestedOutput, Tensor
-from serve.tasks.inputs import check_row_count
-from serve.tasks.validation import InvalidField, brief
+from serve.tasks.inputs import MAX_ROWS, check_row_count
+from serve.tasks.validation import MAX_TEXT_BYTES, InvalidField, brief, check_count
 
 # Each datatype's numpy name.
 _DTYPES = {
@@ -37,6 +37,7 @@ class Port:
     datatype: str
     shape: tuple[int, ...]
     optional: bool = False
+    max_rows: int = MAX_ROWS
 
     @classmethod
     def batched(cls, name: str, spec: TensorSpec) -> Self:
@@ -77,16 +78,26 @@ class Inputs:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    @property
-    def rows(self) -> int:
-        return max((tensor.shape[0] for tensor in self._tensors.values()), default=0)
+    def rows(self, name: str) -> int:
+        return self._tensors[name].shape[0]
 
     def strings(self, name: str) -> list[bytes]:
         tensor = self._tensors[name]
         if isinstance(data := tensor.read(), bytes | memoryview):
             return _split(name, data, tensor.shape[0])
         _check_count(name, len(data), tensor.shape[0])
-        return list(data)
+        return list[Any](data)
+
+    def texts(self, name: str) -> list[str]:
+        elements, texts = self.strings(name), list[str]()
+        check_count(name, sum(map(len, elements)), "bytes", MAX_TEXT_BYTES)
+        try:
+            for each in elements:
+                texts.append(each.decode())
+        except UnicodeDecodeError as error:
+            field = f"{name}[{len(texts)}]" if len(elements) > 1 else name
+            raise InvalidField(field, f"is not UTF-8 at byte {error.start}") from None
+        return texts
 
     def array(self, name: str) -> Array:
         """Every value is finite, and in the range of its datatype."""
@@ -127,7 +138,7 @@ def _check_input(tensor: Tensor, port: Port) -> None:
         shape = shape[:1]  # Clients of Triton's batching models send [N, 1] for [N].
     if not shape or shape[1:] != port.shape[1:] or port.shape[0] not in (-1, shape[0]):
         raise InvalidField(port.name, f"has the shape {list(shape)}, and needs {list(port.shape)}")
-    check_row_count(port.name, shape[0])
+    check_row_count(port.name, shape[0], port.max_rows)
 
 
 def _check_count(name: str, count: int, wanted: int) -> None:

@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 import urllib.error
@@ -21,6 +22,10 @@ def picture(seed=0):
     file = io.BytesIO()
     Image.fromarray(blocks).resize((50, 40), Image.Resampling.NEAREST).save(file, "PNG")
     return file.getvalue()
+
+
+def data_url(file):
+    return f"data:image/png;base64,{base64.b64encode(file).decode()}"
 
 
 def tensor(name, values):
@@ -56,3 +61,9 @@ def http(url, body=None, headers=None, context=None):
     except urllib.error.HTTPError as error:
         with error:
             return error.code, error.read()
+
+
+def post(server, path, body, headers=None):
+    """The status and the JSON."""
+    status, reply = http(server.http_url + path, body, headers)
+    return status, json.loads(reply)

@@ -217,7 +217,9 @@ def decode_at_once(monkeypatch, count, max_bytes):
         model = SimpleNamespace(name="vit", card=card)
         with ThreadPoolExecutor(count) as pool:
             threads = SimpleNamespace(threads=count, pool=pool)
-            requests = [calls.Call("", model, threads, admission, series) for _ in range(count)]
+            requests = [
+                calls.Call("", model, threads, admission, series, None) for _ in range(count)
+            ]
             await asyncio.gather(*(map(Items("images", [file.getvalue()]).rows, requests)))
 
     monkeypatch.setattr(calls, "decode_image", watched)

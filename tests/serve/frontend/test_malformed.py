@@ -17,7 +17,7 @@ from serve.frontend.http.responses_request import ResponsesBody
 from serve.settings import ModelOptions
 from serve.stubs import open_inference_pb2, warmserve_pb2
 from serve.tasks.sampling import SamplingParameters
-from tests.serve.frontend.helpers import CHAT, TIMEOUT, http, picture
+from tests.serve.frontend.helpers import CHAT, TIMEOUT, data_url, http, picture
 
 METHODS = {
     f"/{service.full_name}/{method.name}": method
@@ -199,3 +199,41 @@ def test_damaged_json(server, path, schema, good, data):
     status, reply = http(f"{server.http_url}/v1/{path}", body)
     assert status in (200, 400, 404)
     assert (b'"error":{' in reply) == (status != 200)
+
+
+def damaged(value, draw):
+    """JSON with one value replaced, at any depth."""
+    if not isinstance(value, dict | list) or draw(st.integers(0, 5)) == 5:
+        return draw(json_values)
+    copy = value.copy()
+    key = draw(st.sampled_from(list(value if isinstance(value, dict) else range(len(value)))))
+    copy[key] = damaged(value[key], draw)
+    return copy
+
+
+IMAGE = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [data_url(picture())]}
+OUTPUT = {"name": "logits", "parameters": {"classification": 2, "binary_data": False}}
+REST = {
+    "vit/infer": {
+        "id": "1",
+        "inputs": [IMAGE | {"parameters": {"binary_data_size": None}}],
+        "outputs": [OUTPUT],
+        "parameters": {"dimensions": 2, "binary_data_output": False},
+    },
+    "vit/generate": {"image": [[data_url(picture())]], "parameters": {"normalize": True}},
+    "llama/generate": {
+        "id": "1",
+        "text_input": "Hello",
+        "parameters": {"stream": False, "stop": ["a"], "sampling_parameters": {"max_tokens": 2}},
+    },
+}
+
+
+@pytest.mark.parametrize("path", REST)
+@seeded(100)
+@given(data=st.data())
+def test_damaged_tensors_in_json(server, path, data):
+    body = json.dumps(damaged(REST[path], data.draw)).encode()
+    status, reply = http(f"{server.http_url}/v2/models/{path}", body)
+    assert status in (200, 400)
+    assert reply.startswith(b'{"error":"') == (status != 200)

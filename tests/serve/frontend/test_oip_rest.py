@@ -7,15 +7,10 @@ import pytest
 from tritonclient.http import InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
-from tests.serve.frontend.helpers import ADMIN_KEY, KEY, http, picture, rest_tensor, tensor
+from tests.serve.frontend.helpers import ADMIN_KEY, KEY, http, picture, post, rest_tensor, tensor
 
 SAMPLED = {"temperature": 1.5, "seed": 7, "max_tokens": 32, "ignore_eos": True}
 PIXELS = np.random.default_rng(0).normal(size=(2, 3, 32, 32)).astype(np.float32)
-
-
-def post(server, path, body, headers=None):
-    status, reply = http(f"{server.http_url}/v2/models/{path}", body, headers)
-    return status, json.loads(reply)
 
 
 def test_metadata(rest, oip, tiny_vit):
@@ -83,7 +78,9 @@ def test_pictures_and_classification(rest, client):
 
 def test_plain_json_may_be_nested_and_gets_plain_json(server, oip):
     given = {"name": "pixel_values", "datatype": "FP32", "shape": PIXELS.shape}
-    status, reply = post(server, "vit/infer", {"inputs": [given | {"data": PIXELS.tolist()}]})
+    status, reply = post(
+        server, "/v2/models/vit/infer", {"inputs": [given | {"data": PIXELS.tolist()}]}
+    )
     assert (status, reply["model_name"], reply["model_version"]) == (200, "vit", "1")
     logits = reply["outputs"][0]
     wanted = oip.infer("vit", [tensor("pixel_values", PIXELS)]).as_numpy("logits")
@@ -121,7 +118,7 @@ def test_bad_tensors_are_named(server, changes, tail, message):
     given = {"name": "pixel_values", "datatype": "FP32", "shape": [1, 3, 32, 32]} | changes
     text = json.dumps({"inputs": [given]}).encode()
     headers = {"Inference-Header-Content-Length": len(text)}
-    status, reply = post(server, "vit/infer", text + tail, headers)
+    status, reply = post(server, "/v2/models/vit/infer", text + tail, headers)
     assert status == 400
     assert message in reply["error"]
 
@@ -133,7 +130,9 @@ def test_a_bad_header_length_is_named_and_counted(server, length):
         return server.metrics().total("requests_total", **labels)
 
     before = refusals()
-    status, reply = post(server, "vit/infer", b"{}", {"Inference-Header-Content-Length": length})
+    status, reply = post(
+        server, "/v2/models/vit/infer", b"{}", {"Inference-Header-Content-Length": length}
+    )
     assert (status, refusals()) == (400, before + 1)
     assert "the body has 2 bytes" in reply["error"]
 
@@ -145,7 +144,7 @@ def test_text(rest, server, client):
     assert result.as_numpy("text_output").tolist() == [f"Héllo{wanted}".encode()]
 
     body = {"id": "mine", "text_input": "Héllo", "parameters": SAMPLED | {"stream": False}}
-    _, reply = post(server, "llama/generate", body)
+    _, reply = post(server, "/v2/models/llama/generate", body)
     assert reply["text_output"] == f"Héllo{wanted}"
     assert (reply["id"], reply["finish_reason"], reply["generated_tokens"]) == (
         "mine",
@@ -155,7 +154,9 @@ def test_text(rest, server, client):
 
     stop = wanted[8:11]
     body = {"text_input": "Héllo", "exclude_input_in_output": True, "stop": [stop], "n": 2}
-    _, reply = post(server, "llama/versions/1/generate", body | {"sampling_parameters": SAMPLED})
+    _, reply = post(
+        server, "/v2/models/llama/versions/1/generate", body | {"sampling_parameters": SAMPLED}
+    )
     assert len(reply["text_output"]) == 2
     assert reply["text_output"][0] == wanted[: wanted.index(stop)]
 
@@ -168,7 +169,7 @@ def test_a_stream_of_text(server, client):
     assert len(events) > 1
     assert "".join(e["text_output"] for e in events) == client.generate("Héllo", **SAMPLED).text
 
-    status, reply = post(server, "llama/generate_stream", body | {"top_p": 7})
+    status, reply = post(server, "/v2/models/llama/generate_stream", body | {"top_p": 7})
     assert status == 400
     assert reply["error"].startswith("top_p: ")
 

@@ -19,8 +19,9 @@ TEXT_TOOL = {"name": "f", "parameters": {"type": "string"}}
 ENDLESS = {"model": "llama", "extra_body": {"ignore_eos": True}}
 
 
-def test_only_text_models_are_listed(api, llama):
-    assert [model.id for model in api.models.list()] == ["llama"]
+def test_all_models_are_listed_and_those_that_generate_come_first(api, llama):
+    listed = [(model.id, model.tasks) for model in api.models.list()]
+    assert listed == [("llama", ["generate"]), ("vit", ["classify", "embed"])]
     assert api.models.retrieve("llama").max_model_len == llama.max_context
     with pytest.raises(openai.NotFoundError, match="llama"):
         api.models.retrieve("org/absent")
@@ -259,7 +260,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(api, extra, param, stream):
         ("completions", {"prompt": "a", "model": "vit"}, 400, "vision model"),
         ("completions", {"prompt": "a", "model": "gpt-4"}, 404, "llama"),
         ("completions", None, 405, "GET"),
-        ("embeddings", {}, 404, "/v1/embeddings"),
+        ("moderations", {}, 404, "/v1/moderations"),
         ("chat", {}, 404, "GET /v1/models/{name}, POST /v1/completions, POST /v1/chat/completions"),
     ],
 )

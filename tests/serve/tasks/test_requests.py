@@ -24,15 +24,15 @@ def test_what_frameworks_add_to_a_chat_changes_nothing():
     function = {"type": "function", "name": "now", "return": {"type": "string"}}
     tools = [{"type": "function", "function": function, **mark}]
     body = ChatBody.parse({"messages": [HI | mark], "tools": tools, "verbosity": "medium"})
-    assert body.chat() == Chat([Message("user", "Hi", tool_calls=[])], tools=[Tool("now")])
+    assert body.chat({}) == Chat([Message("user", "Hi", tool_calls=[])], tools=[Tool("now")])
 
 
 def test_what_agents_add_to_a_response_changes_nothing():
     foreign = {"type": "reasoning", "summary": [], "encrypted_content": "gAAA"}
     extra = {"client_metadata": {"session": "1"}, "truncation": "auto"}
-    assert ResponsesBody.parse({"input": [foreign, HI], **extra}).chat().messages == [QUESTION]
+    assert ResponsesBody.parse({"input": [foreign, HI], **extra}).chat({}).messages == [QUESTION]
     with pytest.raises(InvalidField, match="input: has only reasoning"):
-        ResponsesBody.parse({"input": [foreign]}).chat()
+        ResponsesBody.parse({"input": [foreign]}).chat({})
 
 
 def test_a_schema_is_never_ignored():
