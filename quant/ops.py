@@ -152,6 +152,17 @@ class Backend(ABC):
         round its operands: [images, tokens, 3 * width] -> [images, queries, width]."""
 
     @abstractmethod
+    def packed_attention(
+        self, qkv: Tensor, spans: Tensor, bias: Tensor | None, heads: int, causal: bool, int8: bool
+    ) -> Tensor:
+        """Attention within each text of a flat batch: [tokens, 3 * width] -> [tokens, width]
+
+        `spans`, int32 [tokens, 2], has where each token's text begins and ends. Padding comes
+        last, and has empty spans and zeros for its outputs. `bias` [heads, 2 * reach + 1] is added
+        to the score of a key that lies from `reach` tokens before its query to as many after it.
+        """
+
+    @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

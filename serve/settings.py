@@ -124,9 +124,14 @@ class ModelOptions(_Strict):
         None, ge=1, le=1024, description="Compute threads of each replica. Default: its share."
     )
     max_batch: int | None = Field(
-        None, ge=1, description="Images in a batch (8), or streams that run at once (64)."
+        None, ge=1, description="Images (8) or texts (256) in a batch, or streams at once (64)."
     )
-    max_context: int | None = Field(None, ge=2, description="Tokens of a prompt and its answer.")
+    max_batch_tokens: int | None = Field(
+        None, ge=1, description="Tokens in an encoder's batch. Default: 2048, or 16384 on a GPU."
+    )
+    max_context: int | None = Field(
+        None, ge=2, description="Tokens of a prompt and its answer, or of an encoder's text."
+    )
     max_step_tokens: int = Field(256, ge=1, description="Tokens computed in one step.")
     max_queue: int = Field(256, ge=1, description="Requests that may wait, for each frontend.")
     kv_cache: Size | None = Field(None, description="Memory for the KV cache, such as 2GiB.")
@@ -146,7 +151,10 @@ class ModelOptions(_Strict):
     )
     on_unwarmed: OnUnwarmed = Field("compile", description="What a shape with no graph gets.")
     skip: tuple[str, ...] = Field((), description="Patterns of layers that stay in float.")
-    pooling: Pooling = Field("cls", description="How an image's tokens become its embedding.")
+    pooling: Pooling | None = Field(
+        None,
+        description="How tokens become an embedding. Default: the model's own, or for images cls.",
+    )
     chat_template: str | None = Field(None, description="A Jinja template, or a file with one.")
     tool_call_parser: ToolCallParser = Field(
         "auto", description="How the model writes tool calls. auto reads its chat template."

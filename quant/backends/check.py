@@ -72,6 +72,10 @@ def _answers(
 
     yield "attention", backend.attention(placed(_coarse(random, 2, 19, 3 * 64)), 2, 19)
 
+    spans = torch.tensor([[0, 3]] * 3 + [[3, 22]] * 19, dtype=torch.int32, device=backend.device)
+    qkv, bias = placed(_coarse(random, 22, 3 * 64)), placed(_coarse(random, 2, 37))
+    yield "packed attention", backend.packed_attention(qkv, spans, bias, 2, False, False)
+
     tokens = BLOCK_SIZE + 3
     places = (torch.arange(tokens), torch.tensor([0, tokens]), torch.tensor([[1, 0]]))
     metadata = AttentionMetadata(*(place.to(backend.device, torch.int32) for place in places))

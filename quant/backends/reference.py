@@ -238,6 +238,24 @@ def _apply_rope(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
+@opaque(lambda qkv, *_: qkv.new_empty(len(qkv), qkv.shape[1] // 3))
+def _packed_attention(
+    qkv: Tensor, spans: Tensor, bias: Tensor | None, heads: int, causal: bool
+) -> Tensor:
+    q, k, v = qkv.unflatten(1, (3, heads, -1)).permute(1, 2, 0, 3)[:, None]
+    out = qkv.new_zeros(len(qkv), heads, q.shape[-1])
+    for begin, end in spans.unique_consecutive(dim=0).tolist():
+        places = torch.arange(end - begin, device=qkv.device)
+        ahead = places - places[:, None]  # [queries, keys]
+        mask = None if bias is None else bias[None, :, ahead + bias.shape[1] // 2]
+        if causal:
+            mask = ahead <= 0 if mask is None else mask.where(ahead <= 0, -torch.inf)
+        text = slice(begin, end)
+        own = q[:, :, text], k[:, :, text], v[:, :, text]
+        out[text] = F.scaled_dot_product_attention(*own, mask)[0].transpose(0, 1)
+    return out.flatten(1)
+
+
 class ReferencePagedAttention(PagedAttention):
     def forward(self, qkv: Tensor, metadata: AttentionMetadata, rope: Tensor | None) -> Tensor:
         shape = self.shape
@@ -286,6 +304,11 @@ class ReferenceBackend(Backend):
     def attention(self, qkv: Tensor, heads: int, queries: int, int8: bool = False) -> Tensor:
         q, k, v = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         return F.scaled_dot_product_attention(q[:, :, :queries], k, v).transpose(1, 2).flatten(2)
+
+    def packed_attention(
+        self, qkv: Tensor, spans: Tensor, bias: Tensor | None, heads: int, causal: bool, int8: bool
+    ) -> Tensor:
+        return _packed_attention(qkv, spans, bias, heads, causal)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)

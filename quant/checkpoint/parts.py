@@ -11,7 +11,12 @@ from quant.formats.layer import Activation, Layer, Norm
 from quant.formats.rotation import Rotation, padded
 from quant.formats.schemes import FLOAT, SCHEMES, WEIGHTS
 from quant.models.decoder_config import DecoderConfig
+from quant.models.dual import DualConfig
+from quant.models.embedder import EmbedderConfig
+from quant.models.encoder import EncoderConfig
+from quant.models.readout import Readout
 from quant.models.tower import TowerConfig
+from quant.models.vision import VisionConfig
 from quant.options import Scheme
 from quant.sources.source import Source
 
@@ -87,7 +92,30 @@ def decode(
 def dimensions(source: Source) -> dict[str, int]:
     """The sizes that a model's parts follow from, by its config."""
     config = source.family.read_config(source)
+    if isinstance(config, DualConfig):
+        text = {f"text_{key}": size for key, size in _sizes(source, config.text).items()}
+        return _sizes(source, config.vision) | text
+    return _sizes(source, config)
+
+
+def _sizes(
+    source: Source, config: DecoderConfig | EmbedderConfig | EncoderConfig | VisionConfig
+) -> dict[str, int]:
+    if isinstance(config, EmbedderConfig):
+        return _sizes(source, config.decoder) | _readout_sizes(config.readout)
     sizes = {"blocks": config.num_layers, "width": config.width}
+    if isinstance(config, EncoderConfig):
+        return (
+            sizes
+            | _readout_sizes(config.readout)
+            | {
+                "hidden": config.hidden,
+                "heads": config.heads,
+                "vocabulary": config.vocab_size,
+                "learned_positions": config.max_positions,
+                "segments": config.segments,
+            }
+        )
     if isinstance(config, DecoderConfig):
         shape = config.blocks[0].attention
         if experts := sum(block.experts.count for block in config.blocks if block.experts):
@@ -117,3 +145,7 @@ def dimensions(source: Source) -> dict[str, int]:
         "lead_tokens": config.lead_tokens,
         "classes": len(config.labels),
     }
+
+
+def _readout_sizes(readout: Readout) -> dict[str, int]:
+    return {f"readout_{n}": layer.outputs for n, layer in enumerate(readout.dense)}

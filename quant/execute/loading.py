@@ -20,6 +20,7 @@ from quant.formats.layer import Layer
 from quant.formats.schemes import SCHEMES, quantize_layer
 from quant.models import tower
 from quant.models.decoder_config import DecoderConfig
+from quant.models.embedder import EmbedderConfig
 from quant.models.parts import Recipe, scheme_of
 from quant.ops import Backend, Linear
 from quant.options import Scheme
@@ -70,7 +71,7 @@ def model_recipe(source: Source, runtime: Runtime) -> Recipe:
         recipe = checkpoint_recipe(source, runtime.scheme, options.cache_dir)
     else:
         recipe = quantized(float_recipe(source), runtime.scheme, options.skip)
-    if source.kind != "text":
+    if not _decoder_of(source):
         return recipe
     return _with_layers(recipe, _with_group_scales)
 
@@ -81,11 +82,17 @@ def _with_group_scales(name: str, layer: Layer) -> Layer:
     return replace(layer, group_scaled=layer.takes_group_scales and not in_tower)
 
 
+def _decoder_of(source: Source) -> DecoderConfig | None:
+    config = source.family.read_config(source)
+    decoder = config.decoder if isinstance(config, EmbedderConfig) else config
+    return decoder if isinstance(decoder, DecoderConfig) else None
+
+
 def uses_int8_attention(source: Source, runtime: Runtime) -> bool:
     """By default, where it is faster and loses little beside what the scheme does."""
     if (dtype := runtime.options.kv_cache_dtype) != "auto":
         return dtype == "int8"
-    if source.kind == "text" and DecoderConfig.read(source).has_large_keys:
+    if (decoder := _decoder_of(source)) and decoder.has_large_keys:
         return False
     return runtime.backend.int8_attention and SCHEMES[runtime.scheme].int8_inputs
 
@@ -133,7 +140,7 @@ def load(source: Source, runtime: Runtime) -> Iterator[tuple[LoadedParts, ModelC
     """The parts to build a network from, inside the block, and the model's cache."""
     recipe = model_recipe(source, runtime)
     digests = content_digests(source.weight_files(), runtime.options.cache_dir)
-    cache = runtime.cache_for([source.config, digests])
+    cache = runtime.cache_for([source.config, digests, repr(source.pipeline.dense)])
     backend, ready = runtime.backend, None
     with torch.no_grad():
         if isinstance(backend, NativeBackend):

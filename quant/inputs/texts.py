@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from quant.errors import InputError
-from quant.inputs.tokenizer import Side, Tokenizer
+from quant.errors import InputError, ModelError
+from quant.inputs.tokenizer import Side, Tokenizer, TokenizerFiles
+from quant.sources.source import Source
 
 Piece = TypeVar("Piece", str, list[int])
 
@@ -37,6 +38,27 @@ class TextFormat:
     pools_prompt: bool = True
     has_segments: bool = False  # The second text of a pair is marked as such.
     padding: tuple[int, int] | None = None  # SigLIP reads so many tokens, filled up with this one.
+
+
+def read_text_format(
+    source: Source, max_positions: int, segments: int = 0, fixed_length: bool = False
+) -> tuple[TokenizerFiles, TextFormat, int]:
+    """Also how many tokens of a text the model reads. The arguments are its config's."""
+    pipeline, settings = source.pipeline, source.json("tokenizer_config.json") or {}
+    files = TokenizerFiles.read(source.folder)
+    files = files.lower_cased() if pipeline.lower_case else files
+    stated = pipeline.max_tokens or settings.get("model_max_length") or max_positions
+    if not isinstance(stated, int | float) or stated < 1:
+        raise ModelError(f"{source.name} has model_max_length={stated!r}. Make it a number.")
+    longest, padding = int(min(stated, max_positions)), None
+    if fixed_length:
+        filler = Tokenizer(files).token_id(files.special_tokens.get("pad_token", ""))
+        if filler is None or settings.get("padding_side") == "left":
+            raise ModelError(f"{source.name} needs a pad_token, and padding_side must be right.")
+        padding = longest, filler
+    has_segments = files.has_segments and segments > 1
+    prompts = pipeline.prompts, pipeline.default_prompt, pipeline.pools_prompt
+    return files, TextFormat(*prompts, has_segments, padding), longest
 
 
 class Tokens(NamedTuple):

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,8 @@ import tokenizers
 
 from quant.errors import InputError, ModelError
 from quant.inputs.tokenizer_config import assemble
-from quant.sources.source import TOOL_TEMPLATE_FILE, read_json
+from quant.sources.json_files import read_json
+from quant.sources.source import TOOL_TEMPLATE_FILE
 
 Side = Literal["left", "right"]
 
@@ -42,15 +43,11 @@ class TokenizerFiles:
     split_special_tokens: bool = False  # In a text, they are spelled out as ordinary tokens.
     tool_template: str | None = field(default=None, repr=False)  # For a chat that has tools.
     truncation_side: Side = "right"
+    has_segments: bool = False  # It tells the model which text of a pair a token belongs to.
 
     @classmethod
     def read(cls, folder: Path, chat_template: str | None = None) -> Self:
         """`chat_template`, a template or the path of one, replaces the model's own."""
-        if not (folder / "tokenizer.json").is_file():
-            raise ModelError(
-                f"{folder} has no tokenizer.json. Write one with transformers: "
-                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
-            )
         try:
             backend, special, settings = assemble(folder)
             given = read_template_setting(chat_template)
@@ -67,7 +64,16 @@ class TokenizerFiles:
         end_token = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
         split = bool(settings.get("split_special_tokens"))
         side: Side = "left" if settings.get("truncation_side") == "left" else "right"
-        return cls(backend.to_str(), special, template, end_token, split, tool_template, side)
+        segments = "token_type_ids" in (settings.get("model_input_names") or ())
+        segments = segments and any(backend.encode("a", "a").type_ids)
+        definition = backend.to_str()
+        return cls(definition, special, template, end_token, split, tool_template, side, segments)
+
+    def lower_cased(self) -> Self:
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        steps = [tokenizers.normalizers.Lowercase(), backend.normalizer]
+        backend.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
+        return replace(self, definition=backend.to_str())
 
 
 def is_template(setting: str) -> bool:
@@ -197,16 +203,16 @@ class Tokenizer:
     @cached_property
     def single_template(self) -> list[list[int]]:
         """The special tokens before a text, and after it."""
-        return self._special_tokens_around("a")
+        return self._special_tokens_around(None)
 
     @cached_property
     def pair_template(self) -> list[list[int]]:
         """Those before two texts, between them, and after them."""
-        return self._special_tokens_around("a", "a")
+        return self._special_tokens_around("a")
 
-    def _special_tokens_around(self, *texts: str) -> list[list[int]]:
-        encoding, place = self._backend.encode(*texts), 0
-        places: list[list[int]] = [[] for _ in range(len(texts) + 1)]
+    def _special_tokens_around(self, second: str | None) -> list[list[int]]:
+        encoding, place = self._backend.encode("a", second), 0
+        places: list[list[int]] = [[], [], []] if second else [[], []]
         for id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
             if text is None:
                 places[place].append(id)

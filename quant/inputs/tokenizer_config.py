@@ -5,22 +5,27 @@ the steps around it, and three more files add tokens to it.
 """
 
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
-from tokenizers.models import BPE
+from tokenizers.models import BPE, WordPiece
 from tokenizers.processors import TemplateProcessing
 
 from quant.errors import ModelError
+from quant.inputs.encoder_tokenizers import (
+    ENCODER_CLASSES,
+    USUAL_ENCODER_CLASS,
+    EncoderClass,
+    Settings,
+)
 from quant.inputs.tokenizer_classes import IN_TRANSFORMERS
+from quant.sources.json_files import read_json
 from quant.sources.manifest import NAME
-from quant.sources.source import read_json
 
 log = logging.getLogger(__name__)
-
-Settings = dict[str, Any]
 
 # In the order in which transformers gives them ids, if they have none.
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -30,6 +35,7 @@ _PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "
 
 # By model_type, the class if the files name none, and the class whatever they name.
 _USUAL_CLASS = {
+    **USUAL_ENCODER_CLASS,
     "gpt2": "GPT2Tokenizer",
     **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
@@ -61,20 +67,27 @@ class Assembled(NamedTuple):
 
 
 def assemble(folder: Path) -> Assembled:
-    definition = (folder / "tokenizer.json").read_text("utf-8-sig")
-    backend = stored = Tokenizer.from_str(definition)
     config, settings = read_json(folder / "config.json") or {}, _read_settings(folder)
+    is_encoder = config.get("model_type") in USUAL_ENCODER_CLASS
+    definition = _definition(folder, settings, is_encoder)
+    backend = stored = Tokenizer.from_str(definition)
     listed = _listed_tokens(folder, settings, stored)
     name = _class_name(config, settings, is_byte_level='"ByteLevel"' in definition)
-    if name in _CLASSES and isinstance(stored.model, BPE):
+    encoder = ENCODER_CLASSES.get(name) if is_encoder else None
+    if encoder and isinstance(stored.model, encoder.vocabulary):
+        settings, backend = encoder.defaults | settings, Tokenizer(stored.model)
+        encoder.prepare(backend, stored, settings)
+    elif name in _CLASSES and isinstance(stored.model, BPE):
         settings = _CLASSES[name].special_tokens | settings
         backend = _rebuilt(stored, _CLASSES[name], settings)
     elif name in IN_TRANSFORMERS and name not in _PLAIN_CLASSES:
         _refuse(folder, "tokenizer_class", name, "TokenizersBackend")
-    _refuse_settings(folder, settings, backend)
+    _refuse_settings(folder, settings, backend, writes_text=not is_encoder)
 
     named, unnamed = _special_tokens(settings)
     _add_tokens(backend, listed, list(named.values()), unnamed)
+    if encoder:
+        backend.post_processor = _post_processor(encoder, backend, named)
     if name == "Qwen2Tokenizer":  # It adds its special tokens again, without their options.
         backend.add_tokens([_token(token.content) for token in [*named.values(), *unnamed]])
     if name == "CodeLlamaTokenizer" and "bos_token" in named:  # Whatever tokenizer.json says.
@@ -84,6 +97,31 @@ def assemble(folder: Path) -> Assembled:
     if settings.get("fix_mistral_regex") and _has_mistrals_old_regex(config, backend):
         _fix_mistral_regex(backend)
     return Assembled(backend, {role: token.content for role, token in named.items()}, settings)
+
+
+def _definition(folder: Path, settings: Settings, is_encoder: bool) -> str:
+    """Early BERT models have only their vocabulary."""
+    if (path := folder / "tokenizer.json").is_file():
+        return path.read_text("utf-8-sig")
+    if is_encoder and (path := folder / "vocab.txt").is_file():
+        lines = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
+        unknown = _token(settings.get("unk_token") or "[UNK]").content
+        words = WordPiece({word: id for id, word in enumerate(lines)}, unk_token=unknown)
+        return Tokenizer(words).to_str()
+    raise ModelError(
+        f"{folder} has no tokenizer.json. Write one with transformers: "
+        "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
+    )
+
+
+def _post_processor(
+    encoder: EncoderClass, backend: Tokenizer, named: dict[str, AddedToken]
+) -> TemplateProcessing:
+    special = []
+    for role in set(re.findall("[a-z]+", encoder.pair)):
+        text = named[f"{role}_token"].content
+        special.append({"id": role, "ids": [backend.token_to_id(text)], "tokens": [text]})
+    return TemplateProcessing(encoder.single, encoder.pair, special)
 
 
 def _read_settings(folder: Path) -> Settings:
@@ -125,13 +163,17 @@ def _class_name(config: Settings, settings: Settings, *, is_byte_level: bool) ->
     return "TokenizersBackend" if is_misnamed else name
 
 
-def _refuse_settings(folder: Path, settings: Settings, backend: Tokenizer) -> None:
+def _refuse_settings(
+    folder: Path, settings: Settings, backend: Tokenizer, writes_text: bool
+) -> None:
     for key in "sanitize_control_tokens", "fast_tokenizer_files":
         if settings.get(key):
             _refuse(folder, key, settings[key])
     forced = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-    if settings.get("clean_up_tokenization_spaces") and (
-        settings.get(forced) or not isinstance(backend.model, BPE)
+    if (
+        writes_text
+        and settings.get("clean_up_tokenization_spaces")
+        and (settings.get(forced) or not isinstance(backend.model, BPE))
     ):
         _refuse(folder, "clean_up_tokenization_spaces", True)
 

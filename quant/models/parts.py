@@ -11,7 +11,7 @@ from quant.errors import ModelError
 from quant.formats.layer import Activation, Layer
 from quant.formats.schemes import outside_blocks
 from quant.ops import Backend, Linear
-from quant.options import Scheme
+from quant.options import ClassScores, Scheme
 from quant.sources.source import Source
 
 # Each part is read only when it is asked for, so no more than one is ever in memory in float.
@@ -31,10 +31,11 @@ def for_each_block(block: BlockRecipe, prefix: str, count: int) -> Recipe:
 
 
 def scheme_of(name: str, scheme: Scheme, skip: Sequence[str]) -> Scheme:
-    """The scheme of one layer. Routers are small, and rounded ones would choose other experts."""
-    if any(fnmatchcase(name, pattern) for pattern in (*skip, "blocks.*.router")):
+    """The scheme of one layer. Routers and readouts are small, and their errors are not averaged
+    away: a rounded router would choose other experts."""
+    if any(fnmatchcase(name, pattern) for pattern in (*skip, "blocks.*.router", "*readout.*")):
         return "none"
-    return scheme if name.startswith("blocks.") else outside_blocks(scheme)
+    return scheme if name.startswith(("blocks.", "text.blocks.")) else outside_blocks(scheme)
 
 
 class Parts(Protocol):
@@ -130,6 +131,31 @@ class ConfigReader:
         if name not in _ACTIVATIONS:
             self.refuse(key, f"Use a model with one of {', '.join(_ACTIVATIONS)}.")
         return _ACTIVATIONS[name]
+
+    def labels(self) -> tuple[str, ...]:
+        """Empty unless the model has a classifier."""
+        if not any("Classification" in str(name) for name in self.get("architectures", [""])):
+            return ()
+        names: dict[str, str] = self.get("id2label", {})
+        classes = range(len(names) or self.size("num_labels", 2))
+        return tuple(str(names.get(str(i), f"LABEL_{i}")) for i in classes)
+
+    def class_scores(self, classes: int) -> ClassScores:
+        """What transformers' classification pipelines apply."""
+        match self.get("problem_type", ""):
+            case "regression":
+                return "none"
+            case "multi_label_classification":
+                return "sigmoid"
+            case "":
+                return "sigmoid" if classes == 1 else "softmax"
+            case "single_label_classification" if classes != 1:
+                return "softmax"
+        self.refuse(
+            "problem_type",
+            "It must be regression, multi_label_classification or, with several labels, "
+            "single_label_classification.",
+        )
 
     def require(self, key: str, value: object) -> None:
         if self.get(key, value) != value:

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from quant.execute.loading import load
 from quant.execute.runtime import Runtime
-from quant.models.vision import Block, Stem, Tail, VisionConfig
+from quant.models.dual import vision_config
+from quant.models.vision import Block, Stem, Tail
 from quant.options import Pooling
 from quant.sources.source import Source
 
@@ -15,7 +16,7 @@ class VisionRunner:
     def __init__(
         self, source: Source, runtime: Runtime, buckets: Sequence[int], pooling: Pooling = "cls"
     ) -> None:
-        config: VisionConfig = source.family.read_config(source)
+        config = vision_config(source)
         self.labels, self.width = config.labels, config.embedding_width
         self.preprocessing, self.class_scores = config.preprocessing, config.class_scores
         with load(source, runtime) as (parts, cache):

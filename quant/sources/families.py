@@ -1,10 +1,13 @@
 """The architectures that have a file in quant.models. Imports no torch."""
 
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal
 
 from quant.errors import ModelError
 
-Kind = Literal["vision", "text"]
+# A text model generates, an encoder reads whole texts, and a dual one embeds pictures and texts.
+Kind = Literal["vision", "text", "encoder", "dual"]
 
 # model_type: (kind, the module of quant.models that reads it)
 FAMILIES: dict[str, tuple[Kind, str]] = {
@@ -30,6 +33,13 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "olmo2": ("text", "olmo2"),
     "smollm3": ("text", "smollm3"),
     "gpt2": ("text", "gpt2"),
+    "bert": ("encoder", "bert"),
+    "roberta": ("encoder", "roberta"),
+    "xlm-roberta": ("encoder", "roberta"),
+    "distilbert": ("encoder", "distilbert"),
+    "mpnet": ("encoder", "mpnet"),
+    "clip": ("dual", "clip"),
+    "siglip": ("dual", "siglip"),
 }
 
 # Multimodal models whose text model is served: the model_type that it has unless it says.
@@ -51,6 +61,14 @@ _TEXT_DEFAULTS = {
 
 # Their authors' configs name code of their own, which is what transformers now has built in.
 _STOCK_REMOTE_CODE = ("phi3",)
+
+
+def family_module(model_type: str, embeds: bool = False) -> ModuleType:
+    """With `read_config` and `recipe`. A text model that `embeds` has the same for all families."""
+    kind, name = FAMILIES[model_type]
+    return import_module(
+        f"quant.models.families.{'embedder' if embeds and kind == 'text' else name}"
+    )
 
 
 def config_to_serve(name: str, config: dict[str, Any]) -> dict[str, Any]:

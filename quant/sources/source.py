@@ -1,10 +1,9 @@
 """Finding a model's files, on the hub or in a folder. Imports no torch."""
 
-import json
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -12,25 +11,36 @@ from typing import Any, Self
 
 from quant.errors import ModelError
 from quant.options import LoadOptions, Scheme
-from quant.sources.families import FAMILIES, TOWERS, WRAPPER_KEY, Kind, config_to_serve
+from quant.sources.families import (
+    FAMILIES,
+    TOWERS,
+    WRAPPER_KEY,
+    Kind,
+    config_to_serve,
+    family_module,
+)
+from quant.sources.json_files import read_json
 from quant.sources.manifest import NAME, Manifest, damaged
+from quant.sources.pipeline import PIPELINE_FILES, Pipeline, dense_folders, module_settings, pools
 
 log = logging.getLogger(__name__)
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
-# The files beside the weights that have a say in a model's answers. Most are optional.
-SETTINGS_FILES: dict[Kind, tuple[str, ...]] = {
-    "vision": ("config.json", "preprocessor_config.json", "processor_config.json"),
+_PICTURE_FILES = ("preprocessor_config.json", "processor_config.json")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_SETTINGS_FILES: dict[Kind, tuple[str, ...]] = {
+    "vision": ("config.json", *_PICTURE_FILES),
+    "encoder": ("config.json", "vocab.txt", *_TOKENIZER_FILES, *PIPELINE_FILES),
+    "dual": ("config.json", *_TOKENIZER_FILES, *_PICTURE_FILES),
     "text": (
         *("config.json", "generation_config.json", "modules.json", "chat_template.jinja"),
-        *(
-            "tokenizer.json",
-            "tokenizer_config.json",
-            "special_tokens_map.json",
-            "added_tokens.json",
-        ),
-        *("chat_template.json", "processor_config.json"),  # A multimodal model's chat template.
-        "preprocessor_config.json",
+        *_TOKENIZER_FILES,
+        *("chat_template.json", *_PICTURE_FILES),  # Of a multimodal model.
         TOOL_TEMPLATE_FILE,
     ),
 }
@@ -49,6 +59,7 @@ class Source:
     config: dict[str, Any]
     allow_pickle: bool = False
     checkpoint: Manifest | None = None  # If `warmserve quantize` wrote it.
+    pipeline: Pipeline = field(default_factory=Pipeline)
 
     @classmethod
     def open(cls, ref: str | Path, *, allow_pickle: bool = False) -> Self:
@@ -68,16 +79,18 @@ class Source:
             if any(path.glob("warmserve*.safetensors")):
                 raise damaged(path, f"it lacks {NAME}")
             _refuse_formats(name, [file.name for file in path.iterdir()], allow_pickle)
-        return cls(name, path.resolve(), _read_config(name, path), allow_pickle, checkpoint)
+        config = _read_config(name, path)
+        pipeline = _read_pipeline(path, config)
+        return cls(name, path.resolve(), config, allow_pickle, checkpoint, pipeline)
 
     @property
     def kind(self) -> Kind:
-        return FAMILIES[self.config["model_type"]][0]
+        return "encoder" if self.pipeline.pooling else FAMILIES[self.config["model_type"]][0]
 
     @property
     def family(self) -> ModuleType:
         """The module with this family's `read_config` and `recipe`."""
-        return import_module(f"quant.models.families.{FAMILIES[self.config['model_type']][1]}")
+        return family_module(self.config["model_type"], embeds=bool(self.pipeline.pooling))
 
     @property
     def wrapper(self) -> Self:
@@ -95,8 +108,8 @@ class Source:
         return read_json(self.folder / name)
 
     def weight_files(self) -> list[Path]:
-        """The files that hold the weights, whole or in shards."""
-        return _weight_files(self.name, self.folder, self.allow_pickle)
+        """The files that hold the weights, whole or in shards, and those of any dense modules."""
+        return _all_weight_files(self.name, self.folder, self.allow_pickle)
 
     def scheme(self, options: LoadOptions) -> Scheme:
         """The scheme that the model runs in. Raises if it is a checkpoint made otherwise."""
@@ -114,6 +127,16 @@ class Source:
                 "Leave --skip out, or give it to `warmserve quantize`."
             )
         return wanted
+
+
+def _all_weight_files(name: str, folder: Path, allow_pickle: bool) -> list[Path]:
+    files = _weight_files(name, folder, allow_pickle)
+    for module in [] if Manifest.read(folder) else dense_folders(folder):
+        if (folder / module / "pytorch_model.bin").is_file():
+            present = [file.name for file in (folder / module).iterdir()]
+            _refuse_formats(f"{name}/{module}", present, allow_pickle)
+        files += _weight_files(f"{name}/{module}", folder / module, allow_pickle)
+    return files
 
 
 def _weight_files(name: str, folder: Path, allow_pickle: bool) -> list[Path]:
@@ -142,22 +165,6 @@ def _shards(name: str, single: str, index: dict[str, Any]) -> set[str]:
     return {Path(str(shard)).name for shard in places.values()}
 
 
-def _parse(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{path} cannot be read ({error}). Correct or replace it.") from error
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    """The object in a model's file, or None if there is no such file."""
-    if not path.is_file():
-        return None
-    if not isinstance(content := _parse(path), dict):
-        raise ModelError(f"{path} holds no JSON object. Correct or replace it.")
-    return content
-
-
 def _read_config(name: str, folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     if config is None:
@@ -174,21 +181,22 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
                 f"{name} has {key}={config[key]!r} in its config.json, which is not supported. "
                 "Load it in transformers, and save it again with save_pretrained()."
             )
-    config = config_to_serve(name, config)
-    if FAMILIES[config["model_type"]][0] == "text" and _pools(folder):
-        raise ModelError(
-            f"{name} is an embedding model (its modules.json has a pooling step), and text "
-            "embeddings are not supported. Use a model that generates text."
-        )
-    return config
+    return config_to_serve(name, config)
 
 
-def _pools(folder: Path) -> bool:
-    """An embedding model of sentence-transformers may have a generator's very config.json."""
-    modules = _parse(folder / "modules.json") if (folder / "modules.json").is_file() else []
-    return isinstance(modules, list) and any(
-        isinstance(module, dict) and "Pooling" in str(module.get("type")) for module in modules
-    )
+def _kind(folder: Path, config: dict[str, Any]) -> Kind:
+    kind, _ = FAMILIES[config["model_type"]]
+    return "encoder" if kind == "text" and pools(folder) else kind
+
+
+def _read_pipeline(folder: Path, config: dict[str, Any]) -> Pipeline:
+    reads_texts = _kind(folder, config) in ("encoder", "dual")
+    return Pipeline.read(folder, config) if reads_texts else Pipeline()
+
+
+def settings_files(folder: Path, kind: Kind) -> list[str]:
+    """The files beside the weights that have a say in a model's answers. Most are optional."""
+    return [*_SETTINGS_FILES[kind], *(module_settings(folder) if kind == "encoder" else ())]
 
 
 def _refuse_formats(name: str, files: list[str], allow_pickle: bool) -> None:
@@ -217,7 +225,8 @@ def _download(name: str, allow_pickle: bool) -> Path:
     from huggingface_hub import HfApi, snapshot_download
 
     def fetch(*patterns: str) -> Path:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        nested = [] if any("/" in pattern for pattern in patterns) else ["*/*"]
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=nested))
 
     try:
         if folder := _cached(name, allow_pickle):
@@ -226,8 +235,14 @@ def _download(name: str, allow_pickle: bool) -> Path:
         folder = fetch("*.json", "*.jinja", "merges.txt")
         if not (folder / "config.json").is_file():
             _refuse_formats(name, HfApi().list_repo_files(name), allow_pickle)
-        _read_config(name, folder)
+        config = _read_config(name, folder)
+        fetch(*settings_files(folder, _kind(folder, config)))
+        _read_pipeline(folder, config)
         Manifest.read(folder)
+        for module in dense_folders(folder):
+            fetch(f"{module}/model.safetensors")
+            if not (folder / module / "model.safetensors").is_file():
+                fetch(f"{module}/pytorch_model.bin")
         # By name, since a repository may hold its weights again in another layout or precision.
         folder = fetch("model.safetensors", "warmserve*.safetensors")
         index = read_json(folder / "model.safetensors.index.json")
@@ -257,10 +272,10 @@ def _cached(name: str, allow_pickle: bool) -> Path | None:
         return None
     folder = Path(config).parent
     try:
-        _weight_files(name, folder, allow_pickle)
+        _all_weight_files(name, folder, allow_pickle)
     except ModelError:
         return None
-    inputs = ("tokenizer.json", "preprocessor_config.json", "processor_config.json")
+    inputs = ("tokenizer.json", "vocab.txt", *_PICTURE_FILES)
     is_timm = "pretrained_cfg" in (read_json(Path(config)) or {})  # It needs no other file.
     return folder if is_timm or any((folder / file).is_file() for file in inputs) else None
 
@@ -271,14 +286,13 @@ def _complete(name: str, folder: Path) -> None:
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     revision = folder.name
-    model_type = _read_config(name, folder)["model_type"]
-    if model_type == "timm_wrapper":  # All its settings are in config.json.
+    config = _read_config(name, folder)
+    if config["model_type"] == "timm_wrapper":  # All its settings are in config.json.
         return
-    kind, _ = FAMILIES[model_type]
 
     def unaccounted() -> list[str]:
         """Neither in the cache, nor noted there as missing from the hub too."""
-        files = SETTINGS_FILES[kind]
+        files = settings_files(folder, _kind(folder, config))
         return [f for f in files if try_to_load_from_cache(name, f, revision=revision) is None]
 
     def on_the_hub() -> set[str] | None:
@@ -291,9 +305,10 @@ def _complete(name: str, folder: Path) -> None:
         listed = on_the_hub()
         return [file for file in unaccounted() if listed is None or file in listed]
 
-    if files := lacking():
-        with suppress(Exception):  # What it could not fetch is told below.
-            snapshot_download(name, revision=revision, allow_patterns=files)
+    with suppress(Exception):  # What it could not fetch is told below.
+        for _ in "modules.json", "the files that it names":
+            if files := lacking():
+                snapshot_download(name, revision=revision, allow_patterns=files)
     if not (files := lacking()):
         return
     if on_the_hub() is not None:

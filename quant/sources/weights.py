@@ -18,7 +18,9 @@ _PREFIXES = (
     *("model.language_model.", "language_model.model.", "language_model.", "model.text_model."),
     *("model.", "transformer."),
     *("vit.", "deit.", "dinov2.", "dinov2_with_registers.", "timm_model."),
+    *("bert.", "roberta.", "mpnet.", "distilbert.transformer.", "distilbert."),
 )
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # BERT's.
 # A load reads the config several times, and comparing two tables reads both whole.
 _DIFFERENCES: dict[object, bool] = {}
 
@@ -32,9 +34,13 @@ class Weights:
         self._unpickle = lru_cache(maxsize=1)(_unpickle)
         self._places: dict[str, tuple[Path, str]] = {}
         for file in source.weight_files():
+            module = "" if file.parent == source.folder else f"{file.parent.name}/"
             for key in self._names_in(file):
                 prefix = next((prefix for prefix in _PREFIXES if key.startswith(prefix)), "")
-                self._places[key.removeprefix(prefix)] = (file, key)
+                name = module + key.removeprefix(prefix)
+                for old, new in _OLD_NAMES.items():
+                    name = name.replace(old, new)
+                self._places[name] = (file, key)
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -85,8 +91,12 @@ class Weights:
         return weight, torch.cat(biases).float()
 
     def layer_norm(self, name: str, width: int, eps: float) -> Norm:
-        weight, bias = (self.get(f"{name}.{part}", width).float() for part in ("weight", "bias"))
+        weight, bias = self.affine(name, width).float()
         return Norm("layer", weight, bias, eps)
+
+    def affine(self, name: str, width: int) -> Tensor:
+        """A layer norm's weight and bias, as [2, width]."""
+        return torch.stack([self.get(f"{name}.{part}", width) for part in ("weight", "bias")])
 
     def _names_in(self, file: Path) -> list[str]:
         if file.suffix == ".bin":

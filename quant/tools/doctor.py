@@ -19,6 +19,7 @@ from quant.execute.loading import model_recipe
 from quant.execute.runtime import Runtime
 from quant.formats.layer import Layer
 from quant.formats.schemes import quantize_layer
+from quant.models.dual import vision_config
 from quant.ops import Backend, Linear
 from quant.options import BackendName, Scheme
 from quant.sources.source import Source
@@ -85,7 +86,9 @@ def _as_served(backend: Backend, linear: Linear) -> Linear:
 @torch.inference_mode()
 def examine_layers(source: Source, runtime: Runtime) -> LayersReport:
     """Looks at the layers of the model's first blocks, as the back end has packed them."""
-    config, backend = source.family.read_config(source), runtime.backend
+    sees = source.kind in ("vision", "dual")
+    config = vision_config(source) if sees else source.family.read_config(source)
+    backend = runtime.backend
     recipe = model_recipe(source, runtime)
     layers = nn.ModuleList()
     pairs: list[tuple[Linear, Tensor]] = []
@@ -100,7 +103,7 @@ def examine_layers(source: Source, runtime: Runtime) -> LayersReport:
         if sum(weight.nbytes for _, weight in pairs) > _TIMED_FLOAT_BYTES:
             break
     tensors = dict(layers.named_buffers()) | dict(layers.named_parameters())
-    row_counts = ROW_COUNTS if source.kind == "text" else (config.tokens,)
+    row_counts = (config.tokens,) if sees else ROW_COUNTS
     return LayersReport(
         len(tensors),
         [name for name, each in tensors.items() if type(each) not in (Tensor, nn.Parameter)],

@@ -18,7 +18,8 @@ from quant.errors import ModelError
 from quant.execute.loading import LoadedParts, float_recipe, model_recipe, uses_int8_attention
 from quant.execute.runtime import Runtime
 from quant.models.decoder_config import DecoderConfig
-from quant.models.stages import Stage, text_stages, vision_stages
+from quant.models.dual import vision_config
+from quant.models.stages import Stage, encoder_stages, text_stages, vision_stages
 from quant.ops import Linear
 from quant.options import ClassScores
 from quant.progress import Progress, counted, silent
@@ -41,7 +42,7 @@ class Evaluation:
 
     scheme: str
     backend: str
-    samples: int  # Predicted tokens, or pictures.
+    samples: int  # Predicted tokens, pictures or texts.
     weight_bytes: int
     float_weight_bytes: int
     layers: list[LayerLoss]  # The worst first.
@@ -110,21 +111,43 @@ def evaluate_pictures(
     progress: Progress = silent,
 ) -> Evaluation:
     """`pixels` is float32 [pictures, 3, height, width], normalized."""
+    config = vision_config(source)
+    models = _SideBySide(source, original or open_original(source), runtime)
+    outputs = models.run(vision_stages(config), pixels.split(_PICTURES_AT_ONCE), progress)
+    return _compare_outputs(models, list(outputs), config.class_scores)
+
+
+@torch.inference_mode()
+def evaluate_encoder(
+    source: Source,
+    runtime: Runtime,
+    texts: Sequence[Tensor],
+    original: Source | None = None,
+    progress: Progress = silent,
+) -> Evaluation:
+    """`texts` holds each one's token ids."""
     config = source.family.read_config(source)
     models = _SideBySide(source, original or open_original(source), runtime)
-    outputs = list(models.run(vision_stages(config), pixels.split(_PICTURES_AT_ONCE), progress))
+    outputs = models.run(encoder_stages(config, max(map(len, texts))), texts, progress)
+    return _compare_outputs(models, list(outputs), config.readout.class_scores)
+
+
+def _compare_outputs(
+    models: "_SideBySide", outputs: Sequence[tuple[Any, Any]], class_scores: ClassScores
+) -> Evaluation:
+    """Each model's output for a batch is (logits, embedding)."""
     (float_logits, float_embedding), (logits, embedding) = (
         [torch.cat(batches) for batches in zip(*model, strict=True)]
         for model in zip(*outputs, strict=True)
     )
     scores = {"cosine": F.cosine_similarity(float_embedding, embedding)}
-    if config.labels:
-        scores |= _compare_classes(config.class_scores, float_logits, logits)
-    return models.evaluation(len(pixels), **{k: float(v.mean()) for k, v in scores.items()})
+    if logits.numel():
+        scores |= _compare_classes(class_scores, float_logits, logits)
+    return models.evaluation(len(logits), **{k: float(v.mean()) for k, v in scores.items()})
 
 
 def _compare_classes(class_scores: ClassScores, exact: Tensor, ours: Tensor) -> dict[str, Tensor]:
-    """Each picture's figures, from the logits of both models."""
+    """Each sample's figures, from the logits of both models."""
     if class_scores == "none":
         return {"score_error": (ours - exact).abs().mean(1)}
     if class_scores == "softmax":

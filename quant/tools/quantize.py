@@ -24,7 +24,7 @@ from quant.inputs.tokenizer import TokenizerFiles
 from quant.options import Scheme
 from quant.progress import Progress, counted, silent
 from quant.sources.manifest import NAME, Manifest
-from quant.sources.source import SETTINGS_FILES, Source
+from quant.sources.source import Source, settings_files
 from quant.tools.calibration import calibrated_parts
 
 # A shard is in memory until it is written. One that holds a single large part may be larger.
@@ -46,7 +46,7 @@ def write_checkpoint(
 ) -> Manifest:
     """`calibration` holds windows of token ids. `out` may be new, empty or a checkpoint."""
     recipe = quantized(float_recipe(source), scheme, skip)
-    if source.kind == "text":
+    if source.kind != "vision":
         TokenizerFiles.read(source.folder)  # Without one, the checkpoint could not be served.
     parts: Iterable[tuple[str, Layer | Tensor]]
     if calibration:
@@ -56,7 +56,7 @@ def write_checkpoint(
         parts = ((name, make()) for name, make in recipe.items())
 
     with _replacing(out.expanduser().resolve()) as draft:
-        wanted = (*SETTINGS_FILES[source.kind], *_LICENCES)
+        wanted = (*settings_files(source.folder, source.kind), *_LICENCES)
         copied = [name for name in wanted if (source.folder / name).is_file()]
         for name in copied:
             (draft / name).parent.mkdir(exist_ok=True)
@@ -84,7 +84,7 @@ def write_checkpoint(
 
 def require_calibratable(source: Source, scheme: Scheme) -> None:
     if source.kind != "text":
-        raise ModelError(f"{source.name} takes no text. Leave --calibration out.")
+        raise ModelError(f"{source.name} generates no text. Leave --calibration out.")
     if SCHEMES[scheme] != W4A8:
         raise QuantError(f"Calibration is for int4, and the scheme is {scheme}. Use --scheme w4a8.")
 

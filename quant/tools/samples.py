@@ -10,6 +10,7 @@ from torch import Tensor
 from quant.errors import InputError
 from quant.inputs.files import PICTURE_SUFFIXES, decode_text, find_pictures
 from quant.inputs.images import Preprocessing, decode_image
+from quant.inputs.texts import TextEncoding
 from quant.inputs.tokenizer import Tokenizer, TokenizerFiles
 from quant.models.decoder_config import DecoderConfig
 from quant.sources.source import Source
@@ -62,6 +63,23 @@ def text_windows(
     count = min(len(windows), -(-tokens // window))
     chosen = [i * len(windows) // count if spread else i for i in range(count)]
     return [torch.tensor(windows[i], dtype=torch.int32) for i in chosen]
+
+
+def encoder_texts(source: Source, path: Path, tokens: int) -> list[Tensor]:
+    """A file's first lines, each as the int32 ids of a text, up to about `tokens` in all."""
+    files, format, longest = source.family.read_config(source).read_text_format(source)
+    encoding = TextEncoding(
+        Tokenizer(files), format, longest, format.default_prompt, files.truncation_side
+    )
+    lines = filter(str.strip, read_text(path, tokens * _BYTES_PER_TOKEN).splitlines())
+    texts: list[Tensor] = []
+    for line in lines:
+        if tokens > 0:
+            texts.append(torch.from_numpy(encoding.encode([line])[0].tokens.ids))
+            tokens -= len(texts[-1])
+    if not texts:
+        raise InputError(f"{path} holds no text. Name a file with one on each line.")
+    return texts
 
 
 def read_pictures(path: Path, preprocessing: Preprocessing, count: int) -> Tensor:

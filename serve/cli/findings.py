@@ -41,8 +41,7 @@ def show_checkpoint(out: Path, manifest: Manifest) -> None:
     print(harmless(f"Serve it with: warmserve run {shlex.quote(str(out))}"))
 
 
-def show_evaluation(model: str, result: "Evaluation") -> None:
-    unit = "pictures" if result.perplexity is None else "tokens"
+def show_evaluation(model: str, result: "Evaluation", unit: str) -> None:
     print(harmless(f"{model}: {result.scheme} on {result.backend}, {result.samples:,} {unit}"))
     share = result.weight_bytes / result.float_weight_bytes
     whole = decimal(result.float_weight_bytes)

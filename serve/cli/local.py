@@ -103,13 +103,20 @@ def evaluate(
     """Measure what quantizing loses against float32, on your own text or photos."""
     from quant.errors import InputError
     from quant.execute.runtime import Runtime
+    from quant.models.dual import vision_config
     from quant.sources.source import Source
-    from quant.tools.evaluation import evaluate_pictures, evaluate_text, open_original
-    from quant.tools.samples import read_pictures, text_windows
+    from quant.tools.evaluation import (
+        evaluate_encoder,
+        evaluate_pictures,
+        evaluate_text,
+        open_original,
+    )
+    from quant.tools.samples import encoder_texts, read_pictures, text_windows
 
     source = Source.open(model, allow_pickle=True)
+    unit = {"text": "tokens", "encoder": "texts"}.get(source.kind, "pictures")
     if data is None:
-        wanted = "a text file" if source.kind == "text" else "a folder of photos"
+        wanted = "a folder of photos" if unit == "pictures" else "a text file"
         raise InputError(f"Name {wanted} to measure on: warmserve eval MODEL DATA")
     exact = open_original(source, original)
     options = LoadOptions(
@@ -122,14 +129,18 @@ def evaluate(
             windows = text_windows(source, data, tokens, window)
             runtime = Runtime(options, source=source)
             result = evaluate_text(source, runtime, windows, exact, progress)
+        elif source.kind == "encoder":
+            texts = encoder_texts(source, data, tokens)
+            runtime = Runtime(options, source=source)
+            result = evaluate_encoder(source, runtime, texts, exact, progress)
         else:
-            pixels = read_pictures(data, source.family.read_config(source).preprocessing, pictures)
+            pixels = read_pictures(data, vision_config(source).preprocessing, pictures)
             runtime = Runtime(options, source=source)
             result = evaluate_pictures(source, runtime, pixels, exact, progress)
     if as_json:
         show_json({"model": model, **asdict(result)})
     else:
-        findings.show_evaluation(model, result)
+        findings.show_evaluation(model, result, unit)
 
 
 def doctor(

@@ -8,7 +8,7 @@ from quant.execute.runtime import Runtime
 from quant.options import LoadOptions
 from quant.sources.source import Source
 from serve.engines.encode.engine import EncodeEngine
-from serve.engines.encode.load import batch_buckets, load_encode_engine
+from serve.engines.encode.load import load_encode_engine, most_encode_buckets
 from serve.engines.generate.engine import GenerateEngine
 from serve.engines.generate.load import load_generate_engine, most_text_buckets
 from serve.engines.lifecycle import Lifecycle
@@ -45,4 +45,4 @@ def load_engine(
 
     if source is not None and source.kind == "text":
         return load_generate_engine(source, settings, start(most_text_buckets(settings)))
-    return load_encode_engine(source, settings, start(len(batch_buckets(settings))))
+    return load_encode_engine(source, settings, start(most_encode_buckets(source, settings)))

@@ -11,6 +11,7 @@ import numpy as np
 from quant.errors import ModelError
 from quant.events import Event, GuardsTimed, OnednnMiss, Recompiled, SlowFallback, Warmed
 from quant.execute.runtime import Runtime
+from quant.inputs.texts import Tokens, marks
 from quant.options import BackendName, LoadOptions
 from quant.progress import Progress, silent
 from quant.sources.source import Source
@@ -60,7 +61,8 @@ def diagnose(
         if isinstance(event, Warmed):
             progress(event.done, event.total)
 
-    small = settings.model_copy(update={"max_batch": LARGEST, "max_step_tokens": LARGEST})
+    limits = dict.fromkeys(("max_batch", "max_step_tokens", "max_batch_tokens"), LARGEST)
+    small = settings.model_copy(update=limits)
     engine = load_engine(small, cache_dir, emit, watch_onednn=watch_onednn)
     traps = _run_traffic(engine, events)
     info = engine.info
@@ -118,6 +120,8 @@ def _sender(engine: EncodeEngine | GenerateEngine) -> Callable[[int], None]:
             results = []
             while not engine.idle:
                 results = [*results, *(update.error for update in engine.step()[0])]
+        elif ImageInput not in engine.card:
+            results = engine.run([Tokens(np.zeros(size, np.int32), marks())])
         else:
             preprocessing = engine.card[ImageInput].preprocessing
             shape = (preprocessing.height, preprocessing.width, 3)

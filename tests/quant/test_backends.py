@@ -199,6 +199,27 @@ def test_int8_attention_is_close_beside_outliers(native, tokens, queries, heads,
     assert torch.equal(native.attention(qkv[1:], heads, queries, int8=True), actual[1:])
 
 
+def spans_of(lengths, padding=0):
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    spans = [(begin, end) for begin, end in bounds for _ in range(begin, end)]
+    return torch.tensor(spans + [(0, 0)] * padding, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("causal", "biased"), [(False, False), (True, False), (False, True)])
+def test_packed_attention_matches_the_reference_in_any_company(native, causal, biased, int8):
+    random = torch.Generator().manual_seed(0)
+    qkv, spans = torch.randn(175, 3 * 2 * 24, generator=random), spans_of([1, 17, 150], 7)
+    qkv[-7:] = torch.nan
+    rest = (2 * torch.randn(2, 299, generator=random) if biased else None, 2, causal, int8)
+    actual = native.packed_attention(qkv, spans, *rest)
+    expected = ReferenceBackend().packed_attention(qkv, spans, *rest)
+    assert relative_error(actual[:-7], expected[:-7]) < (0.05 if int8 else 1e-5)
+    assert not actual[-7:].any()
+    torch.set_num_threads(7)
+    assert torch.equal(native.packed_attention(qkv[18:168], spans_of([150]), *rest), actual[18:168])
+
+
 def attend_in_chunks(backend, shape, qkv, chunk_sizes, int8=False):
     """Feeds two sequences side by side, over shuffled blocks that start out as NaN, and turn to
     NaN again once they have left the window."""

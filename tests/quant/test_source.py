@@ -64,7 +64,7 @@ REFUSALS = {
     "hidden_size='96'.*positive whole number": configure(hidden_size="96"),
     "architectures=.*ForCausalLM": configure(architectures=["LlamaForSequenceClassification"]),
     "is_causal=False": configure(is_causal=False),
-    "embedding model.*modules.json": lambda at: (at / "modules.json").write_text(
+    "modules.json has the modules Pooling": lambda at: (at / "modules.json").write_text(
         json.dumps([{"idx": 1, "type": "sentence_transformers.models.Pooling"}])
     ),
     "per_layer_config=": configure(per_layer_config={"1": {"rms_norm_eps": 0.1}}),

@@ -118,6 +118,12 @@ class NativeBackend(Backend):
         shape = (qkv.shape[0], queries, qkv.shape[2] // 3)
         return self.ops.attention.default(qkv, heads, int8, shape)
 
+    def packed_attention(
+        self, qkv: Tensor, spans: Tensor, bias: Tensor | None, heads: int, causal: bool, int8: bool
+    ) -> Tensor:
+        shape = (qkv.shape[0], qkv.shape[1] // 3)
+        return self.ops.packed_attention.default(qkv, spans, bias, heads, causal, int8, shape)
+
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return self.ops.layer_norm.default(x.contiguous(), weight, bias, eps, x.shape)
 

@@ -1,4 +1,4 @@
-"""Unmasked attention over each image's tokens, and the online softmax that paging shares."""
+"""Attention within each image or text, and the online softmax that paging shares."""
 
 import math
 
@@ -22,11 +22,13 @@ def start_softmax(QUERIES: tl.constexpr, DIM: tl.constexpr):
 
 
 @triton.jit
-def add_keys(peak, total, mixed, q, k, v, visible, scale, CAP: tl.constexpr = 0.0):
-    """`CAP` is the soft cap of the scores before their scale, or 0."""
+def add_keys(peak, total, mixed, q, k, v, visible, scale, CAP: tl.constexpr = 0.0, bias=None):
+    """`CAP` is the soft cap of the scores, or 0. It and `bias` apply before their scale."""
     scores = tl.dot(q, k.T)
     if CAP != 0:
         scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)
+    if bias is not None:
+        scores += bias
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -84,6 +86,59 @@ def attend(qkv: Tensor, heads: int, queries: int) -> Tensor:
         )  # fmt: skip
 
     run_tuned(("attention", qkv.shape, qkv.dtype, heads, queries), attention_tiles(queries), launch)
+    return out
+
+
+@triton.jit
+def _attend_packed(
+    qkv, spans, bias, out, scale,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
+    CAUSAL: tl.constexpr, REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A tile of queries may hold several texts, so the grid does not depend on their lengths."""
+    WIDTH: tl.constexpr = HEADS * HEAD_DIM
+    head, dim = tl.program_id(1), tl.arange(0, DIM)[None, :]
+    query = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    qkv += head * HEAD_DIM
+    asked = (query[:, None] < TOKENS) & (dim < HEAD_DIM)
+    await_inputs(OVERLAP)
+
+    begin = tl.load(spans + 2 * query, query < TOKENS, 0)
+    end = tl.load(spans + 2 * query + 1, query < TOKENS, 0)
+    if CAUSAL:
+        end = tl.minimum(end, query + 1)
+    first, last = tl.min(tl.where(begin < end, begin, TOKENS)), tl.max(end)
+    q = tl.load(qkv + query[:, None].to(tl.int64) * (3 * WIDTH) + dim, asked, 0.0)
+    peak, total, mixed = start_softmax(ROWS, DIM)
+    for at in range(first, last, KEYS):
+        key = at + tl.arange(0, KEYS)
+        places = qkv + key[:, None].to(tl.int64) * (3 * WIDTH) + dim
+        inside = (key[:, None] < last) & (dim < HEAD_DIM)
+        k, v = tl.load(places + WIDTH, inside, 0.0), tl.load(places + 2 * WIDTH, inside, 0.0)
+        visible = (key[None, :] >= begin[:, None]) & (key[None, :] < end[:, None])
+        added = None
+        if bias is not None:
+            ahead = key[None, :] - query[:, None]
+            added = tl.load(bias + head * (2 * REACH + 1) + REACH + ahead, visible, 0.0)
+            added = added.to(tl.float32) * HEAD_DIM**0.5
+        peak, total, mixed = add_keys(peak, total, mixed, q, k, v, visible, scale, 0.0, added)
+    mixed *= (1 / tl.where(begin < end, total, 1.0))[:, None]
+    tl.store(out + query[:, None].to(tl.int64) * WIDTH + head * HEAD_DIM + dim, mixed, asked)
+
+
+def attend_packed(
+    qkv: Tensor, spans: Tensor, bias: Tensor | None, heads: int, causal: bool
+) -> Tensor:
+    """Its tile is not tuned, since a warm-up does not know how long texts will be."""
+    tokens, head_dim = len(qkv), qkv.shape[1] // (3 * heads)
+    out, tile = qkv.new_empty(tokens, heads * head_dim), attention_tiles(tokens)[0]
+    Launch(
+        _attend_packed, (triton.cdiv(tokens, tile.rows), heads),
+        qkv, spans, bias, out, LOG2_E * head_dim**-0.5, tokens, heads, head_dim,
+        block_for(head_dim), causal, 0 if bias is None else bias.shape[1] // 2,
+        tile.rows, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+    )()  # fmt: skip
     return out
 
 

@@ -113,6 +113,19 @@ def _(qkv: Tensor, heads: int, queries: int) -> Tensor:
     return qkv.new_empty(len(qkv), queries, qkv.shape[2] // 3)
 
 
+@torch.library.custom_op("warmserve_triton::packed_attention", mutates_args=())
+def _packed_attention(
+    qkv: Tensor, spans: Tensor, bias: Tensor | None, heads: int, causal: bool
+) -> Tensor:
+    _require_head_dim(qkv.shape[1] // (3 * heads))
+    return attention.attend_packed(qkv.contiguous(), spans.contiguous(), bias, heads, causal)
+
+
+@_packed_attention.register_fake
+def _(qkv: Tensor, *rest: Any) -> Tensor:
+    return qkv.new_empty(len(qkv), qkv.shape[1] // 3)
+
+
 @torch.library.custom_op("warmserve_triton::paged_attention", mutates_args=())
 def _paged_attention(
     qkv: Tensor, cache: Tensor, positions: Tensor, starts: Tensor, block_tables: Tensor,
@@ -251,6 +264,11 @@ class TritonBackend(Backend):
 
     def attention(self, qkv: Tensor, heads: int, queries: int, int8: bool = False) -> Tensor:
         return _attention(qkv, heads, queries)
+
+    def packed_attention(
+        self, qkv: Tensor, spans: Tensor, bias: Tensor | None, heads: int, causal: bool, int8: bool
+    ) -> Tensor:
+        return _packed_attention(qkv, spans, bias, heads, causal)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return _layer_norm(x, weight, bias, eps)

@@ -81,7 +81,7 @@ def read_config(source: Source) -> VisionConfig:
         lead_tokens=class_tokens + registers,
         labels=labels,
         classifier_input="mean" if pool == "avg" else "lead" if distilled else "cls",
-        class_scores=vit.read_class_scores(reader, len(labels)),
+        class_scores=reader.class_scores(len(labels)),
         unbiased=frozenset() if reader.get("qkv_bias", True) else vit.QKV,
         gated=gated,
         fixed_positions=True,

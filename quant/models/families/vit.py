@@ -13,7 +13,6 @@ from quant.formats.layer import Layer, Norm
 from quant.inputs.images import Preprocessing
 from quant.models.parts import BlockRecipe, ConfigReader, Recipe, for_each_block
 from quant.models.vision import VisionConfig
-from quant.options import ClassScores
 from quant.sources.source import Source
 from quant.sources.weights import Weights
 
@@ -38,12 +37,10 @@ def read_config(source: Source) -> VisionConfig:
 
 def shared_config(reader: ConfigReader) -> dict[str, Any]:
     reader.require_task("Model", "ForImageClassification", "WithTeacher")
-    classifies = any("Classification" in name for name in reader.get("architectures", [""]))
-    names: dict[str, str] = reader.get("id2label", {})
-    classes = (len(names) or reader.size("num_labels", 2)) if classifies else 0
+    labels = reader.labels()
     return read_sizes(reader, read_preprocessing(reader.source)) | {
-        "labels": tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(classes)),
-        "class_scores": read_class_scores(reader, classes),
+        "labels": labels,
+        "class_scores": reader.class_scores(len(labels)),
         "unbiased": frozenset() if reader.get("qkv_bias", True) else QKV,
     }
 
@@ -83,24 +80,6 @@ def read_sizes(reader: ConfigReader, preprocessing: Preprocessing) -> dict[str, 
 
 def read_registers(reader: ConfigReader, key: str, default: int) -> int:
     return reader.size(key, default) if reader.get(key, default) else 0
-
-
-def read_class_scores(reader: ConfigReader, classes: int) -> ClassScores:
-    """What transformers' image-classification pipeline applies."""
-    match reader.get("problem_type", ""):
-        case "regression":
-            return "none"
-        case "multi_label_classification":
-            return "sigmoid"
-        case "":
-            return "sigmoid" if classes == 1 else "softmax"
-        case "single_label_classification" if classes != 1:
-            return "softmax"
-    reader.refuse(
-        "problem_type",
-        "It must be regression, multi_label_classification or, with several labels, "
-        "single_label_classification.",
-    )
 
 
 class ViT:
@@ -204,9 +183,8 @@ class ViT:
         return self.weights.layer_norm(name, self.width, self.config.eps)
 
     def norm(self, name: str) -> Tensor:
-        """A norm that no matmul follows, as [2, width]: its weight and bias."""
-        fields = ("weight", "bias")
-        return torch.stack([self.weights.get(f"{name}.{field}", self.width) for field in fields])
+        """A norm that no matmul follows."""
+        return self.weights.affine(name, self.width)
 
     def classifier(self) -> Layer:
         classes, reads = len(self.config.labels), self.config.classifier_input

@@ -43,6 +43,7 @@ class BatchWorker:
         self._journal = journal
         self._queue: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._jobs: dict[str, _Job] = {}
+        engine.on_pass = self._note_progress
 
     @property
     def backlog(self) -> int:
@@ -66,6 +67,9 @@ class BatchWorker:
             rows = self._compute(job)
             job.done.put(BatchResult(rows, start - job.queued_at, time.monotonic() - start))
             self.busy_since = None
+
+    def _note_progress(self) -> None:
+        self.busy_since = clock.now()
 
     def _compute(self, job: _Job) -> list[Row | ServeError]:
         results: list[Row | ServeError] = [DeadlineExceeded("cancelled")] * len(job.rows)

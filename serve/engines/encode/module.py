@@ -11,7 +11,7 @@ from quant.errors import InputError, ModelError
 from quant.execute.runtime import Runtime
 from quant.runners.module import ModuleRunner, flatten_output
 from serve.engines.cards import Card, Infer, TensorInput, TensorSpec
-from serve.engines.encode.engine import as_numpy, copy_checked
+from serve.engines.encode.stacked import as_numpy, copy_checked
 from serve.engines.lifecycle import one_line
 from serve.engines.messages import Array, Row
 from serve.settings import ModelSettings, ModuleInput

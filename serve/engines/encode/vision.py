@@ -8,8 +8,8 @@ import torch
 from quant.errors import InputError
 from quant.runners.vision import VisionRunner
 from serve.engines.cards import Card, Classify, Embed, ImageInput, Task, TensorSpec
-from serve.engines.encode.engine import copy_checked
-from serve.engines.messages import Array, Row
+from serve.engines.encode.stacked import copy_checked
+from serve.engines.messages import Array, Row, unit_vectors
 from serve.errors import InvalidArgument, ServeError
 
 _LOGITS, _EMBEDDING = range(2)  # The runner's outputs.
@@ -51,3 +51,10 @@ class VisionModel:
         return InvalidArgument(
             "the model's answer to this input is not finite; pixel_values must be normalized"
         )
+
+
+class TowerModel(VisionModel):
+    """Beside a text tower. Its one output is like that tower's: the embedding, of length 1."""
+
+    def check(self, outputs: Row) -> Row | ServeError:
+        return super().check((unit_vectors(outputs[_EMBEDDING]),))

@@ -48,6 +48,8 @@ def others():
     ids, qkv = torch.zeros(2, dtype=torch.int32), torch.ones(1, 197, 384, dtype=DTYPE)
     prologue.look_up(ids, torch.ones(2, 64).char(), torch.ones(2), torch.ones(64), DTYPE)
     attention.attend(qkv, 2, 197)
+    for bias in None, torch.ones(2, 393, dtype=DTYPE):
+        attention.attend_packed(qkv[0], ids.new_zeros(197, 2), bias, 2, causal=bias is None)
     cache, metadata = (
         torch.ones(1, 1, 2, 16, 128).half(),
         AttentionMetadata(ids, ids, ids.new_zeros(1, 64)),

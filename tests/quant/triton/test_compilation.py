@@ -25,7 +25,7 @@ from quant.backends.triton.tuning import Tile  # noqa: E402
 
 KERNELS = {
     *("_prepare", "_look_up", "_many_rows", "_few_rows", "_grouped_rows"),
-    *("_attend_densely", "_store_step", "_attend_to_pages", "_join_splits"),
+    *("_attend_densely", "_attend_packed", "_store_step", "_attend_to_pages", "_join_splits"),
 }
 INT8_PRODUCT = {"80": "mma.sync.aligned.m16n8k32", "90": "wgmma.mma_async"}
 LEAST_SHARED_BYTES = 99 << 10  # Of the cards of capability 8.6 and 8.9.

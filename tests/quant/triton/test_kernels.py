@@ -13,7 +13,7 @@ from quant.formats.layer import Layer, Norm
 from quant.formats.schemes import quantize_layer
 from quant.models.rope import Rope
 from quant.ops import BLOCK_SIZE, AttentionMetadata, AttentionShape
-from tests.quant.test_backends import assert_experts_match_the_reference
+from tests.quant.test_backends import assert_experts_match_the_reference, spans_of
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
@@ -143,6 +143,16 @@ def test_attention(backend, tokens, queries, heads, dim):
     cpu, own = random(backend, 2, tokens, 3 * heads * dim)
     expected = ReferenceBackend().attention(cpu, heads, queries)
     assert_rows_close(backend.attention(own, heads, queries), expected, backend)
+
+
+@pytest.mark.parametrize(("causal", "biased"), [(False, False), (True, False), (False, True)])
+def test_packed_attention(backend, causal, biased):
+    (cpu, own), spans = random(backend, 140, 3 * 2 * 24), spans_of([1, 17, 3, 70], 49)
+    cpu_bias, bias = random(backend, 2, 139) if biased else (None, None)
+    expected = ReferenceBackend().packed_attention(cpu, spans, cpu_bias, 2, causal, False)
+    actual = backend.packed_attention(own, spans.to(backend.device), bias, 2, causal, False)
+    assert_rows_close(actual[:91], expected[:91], backend)
+    assert not actual[91:].any()
 
 
 def attend_in_steps(backend, shape, qkv, steps):

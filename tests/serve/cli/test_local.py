@@ -16,6 +16,7 @@ from serve.cli import app
 from serve.engines import traps
 from serve.engines.load import load_engine
 from serve.settings import ModelSettings
+from tests import tiny, tiny_encoders
 
 
 def warmserve(*arguments):
@@ -54,10 +55,28 @@ def test_eval_on_photos(tiny_vit, tmp_path):
     assert "w8 on native" in said and "embedding cosine" in said and "perplexity" not in said
 
 
+@pytest.mark.parametrize("kind", ["embeds", "classifies", "decoder", "dual"])
+def test_quantize_then_eval_an_encoder(kind, tmp_path):
+    folder, data = tmp_path / "model", tmp_path / "data"
+    if kind == "dual":
+        tiny_encoders.dual(folder, "siglip")
+        Image.radial_gradient("L").save(data := tmp_path / "one.png")
+    elif kind == "decoder":
+        tiny_encoders.add_modules(tiny.decoder(folder, "qwen3"), "lasttoken")
+    else:
+        tiny_encoders.encoder(folder, "mpnet", labels=3 * (kind == "classifies"))
+    (tmp_path / "data").write_text("The cat sat.\n\nA dog sat on the mat!\n")
+    warmserve("quantize", folder, "--out", tmp_path / "out")
+    result = json.loads(warmserve("eval", tmp_path / "out", data, "--json"))
+    assert result["samples"] == (1 if kind == "dual" else 2)
+    assert 0.99 < result["cosine"] < 0.999999
+    assert (result["kl"] is not None) == (kind == "classifies")
+
+
 def test_what_does_not_fit_together_is_refused(tiny_llama, tiny_vit, text, tmp_path):
     out = ("--out", tmp_path / "out", "--calibration", text)
     for arguments, message in [
-        (("quantize", tiny_vit, *out), "takes no text"),
+        (("quantize", tiny_vit, *out), "generates no text"),
         (("quantize", tiny_llama, *out, "--scheme", "w8"), "Use --scheme w4a8"),
         (("eval", tiny_llama), "Name a text file"),
         (("eval", tiny_llama, tmp_path), "Is a directory"),

@@ -1,5 +1,5 @@
 // What float_attention.h and int8_attention.h share. Each is the whole arithmetic of attention, for
-// images, prefill and decoding alike: a class for one head's blocks of keys and values, with
+// encoders, prefill and decoding alike: a class for one head's blocks of keys and values, with
 //
 //   kMostQueries          how many queries one call of `attend` takes
 //   bytes(depth)          the size of a block
@@ -9,10 +9,13 @@
 // `depth` is head_dim, padded with zeros to a multiple of kBlockSize.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
+#include "activations.h"
 #include "kernels.h"
+#include "simd.h"
 
 namespace warmserve {
 
@@ -34,7 +37,16 @@ struct BlockTable {
 struct Query {
   int begin, end;  // The tokens that it sees.
   float* out;
+  const float* bias = nullptr;  // Of each token's score. All queries of a call have one, or none.
 };
+
+// `scores` are those of the `count` tokens from `first` on.
+inline void add_bias(const Query& query, int first, int count, float* scores) {
+  for (int at = 0, end = std::min(count, query.end - first); at < end; at += kLanes) {
+    const Floats bias = load(query.bias + first + at, end - at);
+    store(scores + at, fma(bias, splat(kLog2E), load(scores + at)));
+  }
+}
 
 // Queries that share a key head, in order of position.
 struct Queries {

@@ -1,5 +1,6 @@
-// Attention within each image of a batch.
+// Attention within each image or text of a batch, with no cache.
 #include <cmath>
+#include <type_traits>
 
 #include "float_attention.h"
 #include "int8_attention.h"
@@ -10,28 +11,28 @@ namespace {
 
 constexpr int kRowsAhead = 8;  // A head's rows lie far apart, where no prefetcher follows.
 
+// One head of one sequence.
 template <typename Blocks>
-class DenseKernel {
+class HeadKernel {
  public:
-  explicit DenseKernel(const DenseAttention& op)
-      : op_(op), depth_(round_up(op.head_dim, kBlockSize)), width_(op.heads * op.head_dim) {}
+  HeadKernel(const DenseAttention& op, const Sequence& sequence, int head)
+      : op_(op),
+        sequence_(sequence),
+        head_(head),
+        depth_(round_up(op.head_dim, kBlockSize)),
+        width_(op.heads * op.head_dim) {}
 
-  void run(int threads) const {
-    const int heads = op_.images * op_.heads, calls = ceil_div(op_.queries, Blocks::kMostQueries);
-    // Each part of a head lays out its keys again, so heads are split only to occupy every thread.
-    const int parts = std::min<int>(calls, ceil_div(threads, heads));
-    parallel_for(heads * parts, threads, [&](int task) {
-      const int part = task % parts, head = task / parts % op_.heads;
-      const int64_t image = task / parts / op_.heads;
-      const float* qkv = op_.qkv + image * op_.tokens * 3 * width_ + head * op_.head_dim;
-      float* out = op_.out + image * op_.queries * width_ + head * op_.head_dim;
-      const Blocks blocks = lay_out(qkv + width_);
-      for (int call = calls * part / parts; call < calls * (part + 1) / parts; ++call) {
-        const int first = call * Blocks::kMostQueries;
-        attend_rows(blocks, qkv + first * 3 * width_, out + first * width_,
-                    std::min(Blocks::kMostQueries, op_.queries - first));
-      }
-    });
+  // Computes one of `parts` shares of the queries.
+  void run(int part, int parts) const {
+    const int calls = ceil_div(sequence_.queries, Blocks::kMostQueries);
+    const int begin = calls * part / parts, end = calls * (part + 1) / parts;
+    if (begin == end) return;
+    const float* qkv = op_.qkv + sequence_.first_token * 3 * width_ + head_ * op_.head_dim;
+    const Blocks blocks = lay_out(qkv + width_);
+    for (int call = begin; call < end; ++call) {
+      const int first = call * Blocks::kMostQueries;
+      attend_rows(blocks, qkv, first, std::min(Blocks::kMostQueries, sequence_.queries - first));
+    }
   }
 
  private:
@@ -46,18 +47,19 @@ class DenseKernel {
   // share, so their mean is taken away before it can coarsen their rounding.
   Blocks lay_out(const float* keys) const {
     thread_local Scratch block_scratch, row_scratch;
+    const int tokens = sequence_.tokens;
     const int64_t bytes = Blocks::bytes(depth_);
-    uint8_t* memory = block_scratch.reserve<uint8_t>(ceil_div(op_.tokens, kBlockSize) * bytes);
+    uint8_t* memory = block_scratch.reserve<uint8_t>(ceil_div(tokens, kBlockSize) * bytes);
     const Blocks blocks({memory, nullptr, bytes}, depth_);
     float* mean = row_scratch.reserve<float>(3 * depth_);
     float *key = mean + depth_, *value = key + depth_;
     std::fill_n(mean, depth_, 0.0f);
-    for (int token = 0; op_.int8 && token < op_.tokens; ++token) {
+    for (int token = 0; std::is_same_v<Blocks, Int8Blocks> && token < tokens; ++token) {
       for (int d = 0; d < depth_; d += kLanes) {
-        store(mean + d, fma(read(keys, token, d), splat(1.0f / op_.tokens), load(mean + d)));
+        store(mean + d, fma(read(keys, token, d), splat(1.0f / tokens), load(mean + d)));
       }
     }
-    for (int token = 0; token < op_.tokens; ++token) {
+    for (int token = 0; token < tokens; ++token) {
       for (int d = 0; d < depth_; d += kLanes) {
         store(key + d, read(keys, token, d) - load(mean + d));
         store(value + d, read(keys + width_, token, d));
@@ -67,32 +69,43 @@ class DenseKernel {
     return blocks;
   }
 
-  void attend_rows(const Blocks& blocks, const float* queries, float* out, int count) const {
+  void attend_rows(const Blocks& blocks, const float* queries, int first, int count) const {
     thread_local Scratch scratch;
     float* scaled = scratch.reserve<float>(Blocks::kMostQueries * depth_);
     const float scale = kLog2E / std::sqrt(float(op_.head_dim));
+    float* out = op_.out + sequence_.first_output * width_ + head_ * op_.head_dim;
+    const float* bias = op_.bias ? op_.bias + head_ * (2 * op_.reach + 1) + op_.reach : nullptr;
     Query rows[Blocks::kMostQueries];
-    for (int r = 0; r < count; ++r) {
-      rows[r] = {0, op_.tokens, out + r * width_};
+    for (int r = 0, token = first; r < count; ++r, ++token) {
+      rows[r] = {0, op_.causal ? token + 1 : sequence_.tokens, out + token * width_,
+                 bias ? bias - token : nullptr};
       for (int d = 0; d < depth_; d += kLanes) {
         prefetch(rows[r].out + d);
-        store(scaled + r * depth_ + d, read(queries, r, d) * scale);
+        store(scaled + r * depth_ + d, read(queries, token, d) * scale);
       }
     }
     blocks.attend({std::span(rows, count), scaled, op_.head_dim, false});
   }
 
   const DenseAttention& op_;
-  const int depth_;
+  const Sequence& sequence_;
+  const int head_, depth_;
   const int64_t width_;
 };
 
 }  // namespace
 
 void attend(const DenseAttention& op, int threads) {
-  if (op.images == 0) return;
-  if (op.int8) return DenseKernel<Int8Blocks>(op).run(threads);
-  DenseKernel<FloatBlocks<float>>(op).run(threads);
+  const int heads = op.sequences.size() * op.heads;
+  if (heads == 0) return;
+  // Each part of a head lays out its keys again, so heads are split only to occupy every thread.
+  const int parts = ceil_div(threads, heads);
+  parallel_for(heads * parts, threads, [&](int task) {
+    const int part = task % parts, head = task / parts % op.heads;
+    const Sequence& sequence = op.sequences[task / parts / op.heads];
+    if (sequence.int8) return HeadKernel<Int8Blocks>(op, sequence, head).run(part, parts);
+    HeadKernel<FloatBlocks<float>>(op, sequence, head).run(part, parts);
+  });
 }
 
 }  // namespace warmserve

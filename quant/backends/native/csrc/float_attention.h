@@ -57,6 +57,7 @@ class FloatBlocks {
       }
       for (int r = 0; r < kRows; ++r) {
         const Query& query = tile.rows[r];
+        if (query.bias) add_bias(query, first, length, scores + r * length);
         inverses[r] = softmax(scores + r * length, length, query.begin - first, query.end - first);
       }
       for (int channel = 0; channel < tile.head_dim; channel += kWidth) {

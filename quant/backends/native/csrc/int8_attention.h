@@ -177,6 +177,9 @@ class Int8Blocks {
       }
     }
     if (soft_cap) cap_scores(kRows, span, soft_cap, weights);
+    for (int r = 0; tile.rows[0].bias && r < kRows; ++r) {
+      add_bias(tile.rows[r], span.first, kSpan, weights.scores[r]);
+    }
     if (tile.rows.back().begin <= span.first && span.first + kSpan <= tile.rows.front().end) {
       softmax<kRows, false>(tile, span, weights);
     } else {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace warmserve {
 
@@ -86,12 +87,24 @@ struct ExpertOutputs {
 };
 void combine_experts(const ExpertOutputs& op, int threads);
 
-// Unmasked attention of each image's first `queries` tokens over all of its tokens.
+// An image or a text. Only its first `queries` tokens have outputs.
+struct Sequence {
+  int64_t first_token, first_output;
+  int tokens, queries;
+  bool int8;  // The arithmetic.
+};
+
+// Attention within each sequence.
 struct DenseAttention {
-  const float* qkv;  // [images, tokens, 3, heads, head_dim]
-  float* out;        // [images, queries, heads, head_dim]
-  int images, tokens, queries, heads, head_dim;
-  bool int8;
+  const float* qkv;  // [tokens, 3, heads, head_dim]
+  float* out;        // [outputs, heads, head_dim]
+  std::span<const Sequence> sequences;
+  int heads, head_dim;
+  bool causal = false;
+  // [heads, 2 * reach + 1]: added to the score of a key that is from `reach` tokens before its
+  // query to as many after it; or null.
+  const float* bias = nullptr;
+  int reach = 0;
 };
 void attend(const DenseAttention& op, int threads);
 

@@ -2,12 +2,16 @@
 
 #include <algorithm>
 #include <functional>
+#include <vector>
 
 #include "elementwise.h"
 #include "kernels.h"
 
 namespace warmserve {
 namespace {
+
+// Below this, rounding a text's keys and values costs more than it saves.
+constexpr int kLeastInt8Tokens = 96;
 
 const Layer& layer_in(const Operand& packed) {
   const auto* layer = reinterpret_cast<const Layer*>(packed.dense<uint8_t>());
@@ -76,14 +80,45 @@ void attention_op(const Call& call) {
   require(qkv.rank == 3 && heads > 0 && qkv.size(2) % (3 * heads) == 0 && queries > 0 &&
               queries <= qkv.size(1),
           "cannot attend ", queries, " queries of ", heads, " heads over this tensor");
+  const int tokens = qkv.size(1);
+  std::vector<Sequence> images;
+  for (int64_t n = 0; n < qkv.size(0); ++n) {
+    images.push_back({n * tokens, n * queries, tokens, queries, call.constants[1] != 0});
+  }
   attend(DenseAttention{.qkv = qkv.dense<float>(),
                         .out = call.output.dense<float>(),
-                        .images = int(qkv.size(0)),
-                        .tokens = int(qkv.size(1)),
-                        .queries = queries,
+                        .sequences = images,
                         .heads = heads,
-                        .head_dim = int(qkv.size(2) / 3 / heads),
-                        .int8 = call.constants[1] != 0},
+                        .head_dim = int(qkv.size(2) / 3 / heads)},
+         call.threads);
+}
+
+void packed_attention_op(const Call& call) {
+  const Operand &qkv = call.inputs[0], &spans = call.inputs[1], &bias = call.inputs[2];
+  const int heads = call.constants[0], rows = qkv.size(0), reach = bias ? bias.size(1) / 2 : 0;
+  require(qkv.rank == 2 && heads > 0 && qkv.size(1) % (3 * heads) == 0 &&
+              spans.numel() == 2 * rows && (!bias || bias.numel() == heads * (2 * reach + 1)),
+          "cannot attend with ", heads, " heads over these tensors");
+  std::vector<Sequence> texts;
+  int begin = 0;
+  while (begin < rows) {
+    const int end = spans.dense<int32_t>()[2 * begin + 1], tokens = end - begin;
+    if (tokens <= 0) break;
+    require(end <= rows && (!bias || tokens <= reach + 1), "a text of ", tokens, " is too long");
+    const bool int8 = call.constants[2] != 0 && tokens >= kLeastInt8Tokens;
+    texts.push_back({begin, begin, tokens, tokens, int8});
+    begin = end;
+  }
+  float* out = call.output.dense<float>();
+  std::fill(out + begin * call.output.size(1), out + call.output.numel(), 0.0f);
+  attend(DenseAttention{.qkv = qkv.dense<float>(),
+                        .out = out,
+                        .sequences = texts,
+                        .heads = heads,
+                        .head_dim = int(qkv.size(1) / 3 / heads),
+                        .causal = call.constants[1] != 0,
+                        .bias = bias.dense<float>(),
+                        .reach = reach},
          call.threads);
 }
 
@@ -203,6 +238,9 @@ constexpr Operator kOperators[] = {
     {"layer_norm", "Tensor x, Tensor weight, Tensor bias, float eps", norm_op<Norm::kLayer>},
     {"rms_norm", "Tensor x, Tensor weight, float eps", norm_op<Norm::kRms>},
     {"attention", "Tensor qkv, int heads, bool int8", attention_op},
+    {"packed_attention",
+     "Tensor qkv, Tensor spans, Tensor? bias, int heads, bool causal, bool int8",
+     packed_attention_op},
     {"paged_attention",
      "Tensor qkv, Tensor cache, Tensor positions, Tensor starts, Tensor block_tables, "
      "Tensor? rope, Tensor? qk_norm, int heads, int window, float scale, float eps, float "
