@@ -97,7 +97,11 @@ class TextStyle:
         if (total := prompt_tokens + output_tokens) > self.room:
             output_tokens = max(1, output_tokens * self.room // total)
             prompt_tokens = self.room - output_tokens
-        return self.request(" ".join(random.choices(_WORDS, k=prompt_tokens)), output_tokens)
+        return self.request(words(prompt_tokens), output_tokens)
+
+
+def words(count: int) -> str:
+    return " ".join(random.choices(_WORDS, k=count))
 
 
 def synthetic_text(

@@ -1,6 +1,8 @@
 """The `compare` commands. Each imports its peers only when it runs."""
 
 import importlib.util
+import random
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,18 +16,29 @@ from loadtest import workloads
 from loadtest.compare.scoreboard import Scoreboard
 from loadtest.errors import LoadTestError
 from loadtest.inputs.pictures import read_pictures
+from loadtest.inputs.sentences import Sentences, read_sentences
+from quant.inputs.files import find_pictures
 
 app = typer.Typer(
     help="Measure warmserve beside its peers. Run nothing else meanwhile.", no_args_is_help=True
 )
 
 VIT, SMOL = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MS_MARCO, SIGLIP = "cross-encoder/ms-marco-MiniLM-L6-v2", "google/siglip-base-patch16-224"
 MOST_PICTURES = 500
 
 ModelId = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 Rounds = Annotated[int, typer.Option(min=1, max=100, help="How often each contender runs.")]
 Json = Annotated[Path | None, typer.Option("--json", help="Also write every figure to this file.")]
 Images = Annotated[Path | None, typer.Option(help="A folder of photos. Default: synthetic ones.")]
+SentenceFile = Annotated[
+    Path | None,
+    typer.Option(
+        help="A table of two sentences and a score, or a file of prompts. Default: synthetic ones."
+    ),
+]
+Sample = Annotated[int | None, typer.Option(min=4, help="Take only the first so many.")]
 Keep = Annotated[
     Path | None,
     typer.Option(file_okay=False, help="Keep the files made for this model here, and reuse them."),
@@ -60,6 +73,59 @@ def vision(
         from loadtest.compare.vision import compare
 
         compare(board, model, _pictures(images))
+
+
+@app.command()
+def embeddings(
+    model: ModelId = MINILM,
+    sentences: SentenceFile = None,
+    sample: Sample = None,
+    batch: Annotated[int, typer.Option(min=1, max=2048, help="Texts in a batch.")] = 64,
+    scheme: Scheme = Scheme.w8a8,
+    rounds: Rounds = 5,
+    json: Json = None,
+) -> None:
+    """Our server over HTTP beside sentence-transformers float32 and ONNX Runtime int8."""
+    with _scoreboard(rounds, json, "sentence_transformers", "onnx", "onnxruntime") as board:
+        from loadtest.compare import encoders
+
+        encoders.embeddings(board, model, scheme.value, _sentences(sentences).first(sample), batch)
+
+
+@app.command()
+def rerank(
+    model: ModelId = MS_MARCO,
+    sentences: SentenceFile = None,
+    sample: Sample = None,
+    scheme: Scheme = Scheme.w8a8,
+    json: Json = None,
+) -> None:
+    """How closely a reranker keeps the order that it gives in float32."""
+    with _scoreboard(1, json, "sentence_transformers") as board:
+        from loadtest.compare import encoders
+
+        encoders.rerank(board, model, scheme.value, _sentences(sentences).first(sample))
+
+
+@app.command()
+def zero_shot(
+    images: Annotated[Path, typer.Option(help="A folder of photos.")],
+    model: ModelId = SIGLIP,
+    labels: Annotated[
+        Path | None,
+        typer.Option(help="A .txt file with one on each line. Default: the photos' names."),
+    ] = None,
+    sample: Sample = None,
+    scheme: Scheme = Scheme.w8a8,
+    json: Json = None,
+) -> None:
+    """How often CLIP or SigLIP chooses the label that it chooses in float32."""
+    with _scoreboard(1, json, "sentence_transformers") as board:
+        from loadtest.compare import encoders
+
+        names = read_sentences(labels).texts if labels else map(_label, find_pictures(images))
+        pictures = read_pictures(images)[: sample or MOST_PICTURES]
+        encoders.zero_shot(board, model, scheme.value, pictures, list(dict.fromkeys(names)))
 
 
 @app.command()
@@ -293,6 +359,19 @@ def _folder(keep: Path | None, model: str) -> Iterator[Path]:
         except OSError as error:
             raise LoadTestError(f"Cannot make {folder}: {error.strerror}.") from None
         yield folder
+
+
+def _sentences(file: Path | None) -> Sentences:
+    if file:
+        return read_sentences(file)
+    lengths, rng = workloads.Lengths.parse("14~8"), random.Random(0)
+    return Sentences([workloads.words(lengths.draw(rng)) for _ in range(3000)])
+
+
+def _label(photo: Path) -> str:
+    """The words of its name: n01532829_house_finch.JPEG shows a house finch."""
+    words = [word for word in re.split(r"[_\s]+", photo.stem) if not re.search(r"\d", word)]
+    return " ".join(words).strip() or photo.stem
 
 
 def _pictures(folder: Path | None) -> list[bytes]:

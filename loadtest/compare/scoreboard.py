@@ -47,7 +47,7 @@ class Scoreboard:
         rounds: int | None = None,
         warm_up: bool = True,
         peers: int = 1,
-    ) -> None:
+    ) -> dict[str, list[float]]:
         """Each round runs every contender once, so that a slow spell hits all alike."""
         self.announce(work)
         values: dict[str, list[float]] = {name: [] for name in contenders}
@@ -57,6 +57,7 @@ class Scoreboard:
                 if round >= 0:
                     values[name].append(value)
         self.record(work, unit, values, peers=peers)
+        return values
 
     def announce(self, work: str) -> None:
         plain_console(stderr=True).print(f"{printable(work)} ...")
@@ -91,7 +92,7 @@ class Scoreboard:
             table.add_row(
                 "" if figure.work == last_work else printable(figure.work),
                 printable(figure.contender),
-                f"{_number(statistics.median(figure.values))} {figure.unit}",
+                _quantity(statistics.median(figure.values), figure.unit),
                 _range(figure.values),
                 f"{statistics.median(ratios):.2f}× ({_range(ratios) or 'once'})" if ratios else "",
             )
@@ -128,6 +129,11 @@ def median_seconds(call: Callable[[], object], seconds: float = 1.0) -> float:
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def _quantity(value: float, unit: str) -> str:
+    """Correlations and cosines differ in their fourth decimal."""
+    return f"{value:.4f}" if not unit and 0.1 <= value <= 1 else f"{_number(value)} {unit}"
 
 
 def _number(value: float) -> str:

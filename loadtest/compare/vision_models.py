@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from loadtest.compare import onnx_int8
 from loadtest.compare.isolation import resident_megabytes
 from loadtest.compare.scoreboard import median_seconds
 from quant import system
@@ -79,29 +80,20 @@ class Transformers(Classifier):
 
 class OnnxRuntime(Classifier):
     def __init__(self, file: Path, pixels: Array) -> None:
-        import onnxruntime
-
         super().__init__(pixels)
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = system.usable_cpus()
-        self._session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        self._session = onnx_int8.open_session(file)
 
     def forward(self, pixels: Array) -> Array:
         return self._session.run(None, {"pixel_values": pixels})[0]
 
 
 def export_int8(folder: Path, example: Array, out: Path) -> dict[str, Path]:
-    """ONNX Runtime's dynamic int8, for each channel: as exported, and after its own fusions."""
-    import onnx
     import torch
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-    from onnxruntime.transformers.optimizer import optimize_model
 
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     model = float_model(folder, attn_implementation="eager")
-    exported, fused = out / "float.onnx", out / "float-fused.onnx"
+    exported = out / "float.onnx"
     torch.onnx.export(
         model,
         (torch.from_numpy(example),),
@@ -111,19 +103,4 @@ def export_int8(folder: Path, example: Array, out: Path) -> dict[str, Path]:
         opset_version=17,
         dynamo=False,
     )
-    heads, width = model.config.num_attention_heads, model.config.hidden_size
-    optimize_model(str(exported), "vit", heads, width, opt_level=0).save_model_to_file(str(fused))
-    files = {"ONNX Runtime int8": exported, "ONNX Runtime int8, fused": fused}
-    for file in files.values():
-        quantize_dynamic(
-            file,
-            file,
-            op_types_to_quantize=["MatMul", "Attention"],
-            per_channel=True,
-            # Without VNNI its matmuls saturate at full range.
-            reduce_range=system.architecture() == "x86_64"
-            and not any("vnni" in f for f in system.cpu_features()),
-            weight_type=QuantType.QInt8,
-            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-        )
-    return files
+    return onnx_int8.quantize(exported, "vit", model.config)
