@@ -44,6 +44,11 @@ class InferenceStub:
                 request_serializer=serve_dot_stubs_dot_warmserve__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=serve_dot_stubs_dot_warmserve__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/warmserve.v1.Inference/Rerank',
+                request_serializer=serve_dot_stubs_dot_warmserve__pb2.RerankRequest.SerializeToString,
+                response_deserializer=serve_dot_stubs_dot_warmserve__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Generate = channel.unary_stream(
                 '/warmserve.v1.Inference/Generate',
                 request_serializer=serve_dot_stubs_dot_warmserve__pb2.GenerateRequest.SerializeToString,
@@ -71,6 +76,12 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Embed(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +118,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=serve_dot_stubs_dot_warmserve__pb2.EmbedRequest.FromString,
                     response_serializer=serve_dot_stubs_dot_warmserve__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=serve_dot_stubs_dot_warmserve__pb2.RerankRequest.FromString,
+                    response_serializer=serve_dot_stubs_dot_warmserve__pb2.RerankResponse.SerializeToString,
             ),
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
@@ -178,6 +194,33 @@ class Inference:
             '/warmserve.v1.Inference/Embed',
             serve_dot_stubs_dot_warmserve__pb2.EmbedRequest.SerializeToString,
             serve_dot_stubs_dot_warmserve__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmserve.v1.Inference/Rerank',
+            serve_dot_stubs_dot_warmserve__pb2.RerankRequest.SerializeToString,
+            serve_dot_stubs_dot_warmserve__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,7 @@ class InferenceStub:
     def __new__(cls, channel: _aio.Channel) -> InferenceAsyncStub: ...
     Classify: _grpc.UnaryUnaryMultiCallable[_warmserve_pb2.ClassifyRequest, _warmserve_pb2.ClassifyResponse]
     Embed: _grpc.UnaryUnaryMultiCallable[_warmserve_pb2.EmbedRequest, _warmserve_pb2.EmbedResponse]
+    Rerank: _grpc.UnaryUnaryMultiCallable[_warmserve_pb2.RerankRequest, _warmserve_pb2.RerankResponse]
     Generate: _grpc.UnaryStreamMultiCallable[_warmserve_pb2.GenerateRequest, _warmserve_pb2.GenerateResponse]
     """Streams a text. The last reply has a finish reason, the usage and the info."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_warmserve_pb2.TokenizeRequest, _warmserve_pb2.TokenizeResponse]
@@ -48,6 +49,7 @@ class InferenceAsyncStub(InferenceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Classify: _aio.UnaryUnaryMultiCallable[_warmserve_pb2.ClassifyRequest, _warmserve_pb2.ClassifyResponse]  # type: ignore[assignment]
     Embed: _aio.UnaryUnaryMultiCallable[_warmserve_pb2.EmbedRequest, _warmserve_pb2.EmbedResponse]  # type: ignore[assignment]
+    Rerank: _aio.UnaryUnaryMultiCallable[_warmserve_pb2.RerankRequest, _warmserve_pb2.RerankResponse]  # type: ignore[assignment]
     Generate: _aio.UnaryStreamMultiCallable[_warmserve_pb2.GenerateRequest, _warmserve_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams a text. The last reply has a finish reason, the usage and the info."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_warmserve_pb2.TokenizeRequest, _warmserve_pb2.TokenizeResponse]  # type: ignore[assignment]
@@ -67,6 +69,13 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _warmserve_pb2.EmbedRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_warmserve_pb2.EmbedResponse, _abc.Awaitable[_warmserve_pb2.EmbedResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _warmserve_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmserve_pb2.RerankResponse, _abc.Awaitable[_warmserve_pb2.RerankResponse]]: ...
 
     @_abc_1.abstractmethod
     def Generate(

@@ -4,7 +4,16 @@ from dataclasses import asdict
 from typing import ClassVar
 
 from serve.cluster.status import ModelStatus, ReplicaStatus
-from serve.engines.cards import Generate, TextInput
+from serve.engines.cards import (
+    Card,
+    Classify,
+    Embed,
+    EncoderInput,
+    Generate,
+    ImageInput,
+    TensorInput,
+    TextInput,
+)
 from serve.frontend.access import Level
 from serve.frontend.call import Origin
 from serve.frontend.catalog import ServedModel
@@ -12,6 +21,8 @@ from serve.frontend.rpc.router import Servicer
 from serve.frontend.service import Service
 from serve.stubs import warmserve_pb2 as pb
 from serve.tasks.validation import json_object
+
+_INPUT_NAMES = {TextInput: "text", ImageInput: "image", TensorInput: "tensors"}
 
 
 class Admin(Servicer):
@@ -57,15 +68,27 @@ def _model(status: ModelStatus, served: ServedModel | None) -> pb.ModelStatus:
         replicas_wanted=status.replicas_wanted,
         replicas=map(_replica, status.replicas),
         message=status.message,
-        max_batch=served.card.max_batch if served else 0,
     )
-    if served and (text := served.card.get(TextInput)):
-        model.max_context = text.max_context
-        model.vocab_size = text.vocab_size
-        model.has_chat_template = bool(text.tokenizer.chat_template)
+    if served:
+        _describe(model, served.card)
     if served and Generate in served.card:
         model.stream_interval = served.settings.stream_interval
     return model
+
+
+def _describe(model: pb.ModelStatus, card: Card) -> None:
+    model.max_batch = card.max_batch
+    model.inputs.extend(name for form, name in _INPUT_NAMES.items() if form in card)
+    if text := card.get(TextInput):
+        model.max_context = text.max_context
+        model.vocab_size = text.vocab_size
+        model.has_chat_template = Generate in card and bool(text.tokenizer.chat_template)
+    if encoder := card.get(EncoderInput):
+        model.prompt_names.extend(encoder.format.prompts)
+    if embed := card.get(Embed):
+        model.dimensions = embed.width
+    if classify := card.get(Classify):
+        model.zero_shot = classify.zero_shot is not None
 
 
 def _replica(status: ReplicaStatus) -> pb.ReplicaStatus:

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
+from typing import TypeVar
 
 from quant.inputs.tokenizer import Tokenizer
 from serve.engines import cards
-from serve.engines.messages import Logprob
+from serve.engines.messages import Array, Logprob
 from serve.frontend.call import Call, Origin
+from serve.frontend.rpc.encode_request import read_items, read_text_options
+from serve.frontend.rpc.fields import optional
 from serve.frontend.rpc.generate_request import read_constraint, read_input, read_sampling
 from serve.frontend.rpc.router import Send, Servicer
 from serve.frontend.service import Service
@@ -15,10 +18,12 @@ from serve.stubs import warmserve_pb2 as pb
 from serve.tasks.classify import Prediction, classify
 from serve.tasks.embed import embed
 from serve.tasks.generate import Generation
-from serve.tasks.inputs import Items
 from serve.tasks.prompts import prepare
 from serve.tasks.reader import Delta
+from serve.tasks.rerank import Ranking, rerank
 from serve.tasks.tokenize import detokenize, token_names, tokenize
+
+_EncodeReply = TypeVar("_EncodeReply", pb.ClassifyResponse, pb.EmbedResponse, pb.RerankResponse)
 
 
 class Inference(Servicer):
@@ -29,16 +34,25 @@ class Inference(Servicer):
 
     async def Classify(self, request: pb.ClassifyRequest, origin: Origin) -> pb.ClassifyResponse:
         with self._service.admit(request.model, cards.Classify, origin, request.request_id) as call:
-            images = Items("images", request.images)
-            return await classify(call, images, request.top_k, partial(_classify_reply, call))
+            items = await read_items(call, request)
+            labels, template = request.labels, optional(request, "hypothesis_template")
+            reply = await classify(call, items, request.top_k, _classify_reply, labels, template)
+            return _accounted(reply, call, items.num_tokens)
 
     async def Embed(self, request: pb.EmbedRequest, origin: Origin) -> pb.EmbedResponse:
         with self._service.admit(request.model, cards.Embed, origin, request.request_id) as call:
-            vectors = await embed(call, Items("images", request.images), request.normalize)
-            reply = pb.EmbedResponse(info=_info(call))
-            for vector in vectors:
-                reply.embeddings.add(values=vector.tolist())
-            return reply
+            items = await read_items(call, request)
+            vectors = await embed(call, items, request.normalize, optional(request, "dimensions"))
+            write = partial(_embed_reply, vectors)
+            reply = await call.offload(write, vectors.nbytes, only_copies=True)
+            return _accounted(reply, call, items.num_tokens)
+
+    async def Rerank(self, request: pb.RerankRequest, origin: Origin) -> pb.RerankResponse:
+        with self._service.admit(request.model, cards.Rerank, origin, request.request_id) as call:
+            options = read_text_options(request.text_options, request.max_tokens_per_doc)
+            ranking = await rerank(call, request.query, request.documents, request.top_n, options)
+            reply = await call.offload(partial(_rerank_reply, request, ranking), call.size)
+            return _accounted(reply, call, ranking.num_tokens)
 
     async def Generate(self, request: pb.GenerateRequest, origin: Origin, send: Send) -> None:
         with self._service.admit(request.model, cards.Generate, origin, request.request_id) as call:
@@ -63,7 +77,7 @@ class Inference(Servicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, origin: Origin) -> pb.TokenizeResponse:
         asked = request.request
-        with self._service.admit(asked.model, cards.Generate, origin, asked.request_id) as call:
+        with self._service.admit(asked.model, cards.TextInput, origin, asked.request_id) as call:
             tokens = await tokenize(call, await read_input(call, asked))
             names = await token_names(call, tokens) if request.return_token_strs else []
             context = call.card.max_context
@@ -72,7 +86,9 @@ class Inference(Servicer):
     async def Detokenize(
         self, request: pb.DetokenizeRequest, origin: Origin
     ) -> pb.DetokenizeResponse:
-        with self._service.admit(request.model, cards.Generate, origin, request.request_id) as call:
+        with self._service.admit(
+            request.model, cards.TextInput, origin, request.request_id
+        ) as call:
             return pb.DetokenizeResponse(text=await detokenize(call, request.tokens))
 
 
@@ -86,8 +102,30 @@ def _info(call: Call) -> pb.ReplyInfo:
     )
 
 
-def _classify_reply(call: Call, results: Iterator[list[Prediction]]) -> pb.ClassifyResponse:
-    reply = pb.ClassifyResponse(info=_info(call))
+def _accounted(reply: _EncodeReply, call: Call, num_tokens: int) -> _EncodeReply:
+    reply.info.CopyFrom(_info(call))
+    reply.usage.prompt_tokens = num_tokens
+    return reply
+
+
+def _embed_reply(vectors: Array) -> pb.EmbedResponse:
+    """Packed floats lie on the wire as they do in the array, so none becomes a Python object."""
+    rows = vectors.astype("<f4", copy=False)
+    first = pb.EmbedResponse(embeddings=[pb.Embedding(values=rows[0].tolist())])
+    header = first.SerializeToString()[: -rows[0].nbytes]
+    return pb.EmbedResponse.FromString(b"".join(header + row.tobytes() for row in rows))
+
+
+def _rerank_reply(request: pb.RerankRequest, ranking: Ranking) -> pb.RerankResponse:
+    reply = pb.RerankResponse()
+    for each in ranking.results:
+        document = request.documents[each.index] if request.return_documents else ""
+        reply.results.add(index=each.index, relevance_score=each.score, document=document)
+    return reply
+
+
+def _classify_reply(results: Iterator[list[Prediction]]) -> pb.ClassifyResponse:
+    reply = pb.ClassifyResponse()
     for predictions in results:
         add = reply.results.add().predictions.add
         for each in predictions:

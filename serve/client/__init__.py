@@ -4,19 +4,8 @@ Replies are the messages of proto/warmserve.proto. A failure raises the `serve.e
 its status code. Nothing is retried: `Unavailable` is the one that is safe to try again.
 """
 
-import asyncio
-import json
-import os
 import re
-from collections.abc import (
-    AsyncGenerator,
-    Callable,
-    Generator,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -26,19 +15,14 @@ from typing import Any, Self
 import grpc
 
 from serve import errors
+from serve.client import requests
+from serve.client.requests import File, Images, Prompt, Texts
 from serve.stubs import warmserve_pb2 as pb
 from serve.stubs.warmserve_pb2_grpc import AdminStub, InferenceStub
 
 __all__ = ["AsyncClient", "Client", "Tls"]
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
-
-File = str | os.PathLike[str]
-Content = bytes | bytearray | memoryview
-# An image file's bytes or its path, or several of them.
-Images = Content | File | Iterable[Content | File]
-# A text to continue, chat messages such as {"role": "user", "content": "Hi"}, or token ids.
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 _ERRORS: dict[str, type[errors.ServeError]] = {
     kind.code: kind
@@ -128,28 +112,51 @@ class Client(_Base):
         self._channel.close()
 
     def classify(
-        self, images: Images, *, model: str = "", top_k: int = 5, request_id: str = ""
+        self,
+        images: Images = (),
+        *,
+        texts: Texts = (),
+        model: str = "",
+        top_k: int = 5,
+        labels: Iterable[str] = (),
+        request_id: str = "",
+        **options: Any,
     ) -> pb.ClassifyResponse:
-        request = pb.ClassifyRequest(
-            model=model, request_id=request_id, images=_read(images), top_k=top_k
-        )
+        """`labels` and the option `hypothesis_template` are for zero-shot models. See `embed`."""
+        options |= {"model": model, "top_k": top_k, "request_id": request_id}
+        request = requests.classify(requests.read(images), texts, labels, options)
         return self._call(self._inference.Classify, request)
 
     def embed(
-        self, images: Images, *, model: str = "", normalize: bool = False, request_id: str = ""
+        self,
+        images: Images = (),
+        *,
+        texts: Texts = (),
+        model: str = "",
+        normalize: bool = False,
+        request_id: str = "",
+        **options: Any,
     ) -> pb.EmbedResponse:
-        request = pb.EmbedRequest(
-            model=model, request_id=request_id, images=_read(images), normalize=normalize
-        )
+        """A vector for each of `images`, where a string is a path, and then for each of `texts`.
+
+        `options` are `dimensions` and the fields of TextOptions.
+        """
+        options |= {"model": model, "normalize": normalize, "request_id": request_id}
+        request = requests.embed(requests.read(images), texts, options)
         return self._call(self._inference.Embed, request)
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Any) -> pb.RerankResponse:
+        """`options` are the fields of RerankRequest, such as `top_n`, and of TextOptions."""
+        return self._call(self._inference.Rerank, requests.rerank(query, documents, options))
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[pb.GenerateResponse, None, None]:
         """Yields a text as it grows. Closing the generator cancels it.
 
         `options` are the fields of GenerateRequest and of its sampling parameters. JSON can be
-        given as an object, and tools, calls and `tool_choice` in OpenAI's form.
+        given as an object, and tools, calls and `tool_choice` in OpenAI's form. A message's
+        content can be a list of parts: strings, pictures as bytes or a `Path`, or OpenAI's.
         """
-        call = self._inference.Generate(_generate_request(prompt, **options), **self._options)
+        call = self._inference.Generate(requests.generate(prompt, **options), **self._options)
         try:
             with self._translating():
                 yield from call
@@ -164,20 +171,20 @@ class Client(_Base):
         self, prompt: Prompt, *, return_token_strs: bool = False, **options: Any
     ) -> pb.TokenizeResponse:
         """The tokens that `generate` would give the model."""
-        asked = _generate_request(prompt, **options)
+        asked = requests.generate(prompt, **options)
         request = pb.TokenizeRequest(request=asked, return_token_strs=return_token_strs)
         return self._call(self._inference.Tokenize, request)
 
     def detokenize(self, tokens: Sequence[int], **options: str) -> pb.DetokenizeResponse:
         """`options` are `model` and `request_id`."""
-        return self._call(self._inference.Detokenize, _detokenize_request(tokens, options))
+        return self._call(self._inference.Detokenize, requests.detokenize(tokens, options))
 
     def status(self) -> pb.StatusResponse:
         return self._call(self._admin.Status, pb.StatusRequest())
 
     def load(self, name: str, source: File = "", **options: Any) -> None:
         """Returns once the model serves. `options` are its settings, such as `scheme="w4a8"`."""
-        self._call(self._admin.Load, _load_request(name, source, options))
+        self._call(self._admin.Load, requests.load(name, source, options))
 
     def unload(self, name: str) -> None:
         self._call(self._admin.Unload, pb.UnloadRequest(name=name))
@@ -213,28 +220,44 @@ class AsyncClient(_Base):
         await self._channel.close()
 
     async def classify(
-        self, images: Images, *, model: str = "", top_k: int = 5, request_id: str = ""
+        self,
+        images: Images = (),
+        *,
+        texts: Texts = (),
+        model: str = "",
+        top_k: int = 5,
+        labels: Iterable[str] = (),
+        request_id: str = "",
+        **options: Any,
     ) -> pb.ClassifyResponse:
-        request = pb.ClassifyRequest(
-            model=model, request_id=request_id, images=await _read_async(images), top_k=top_k
-        )
+        options |= {"model": model, "top_k": top_k, "request_id": request_id}
+        request = requests.classify(await requests.read_async(images), texts, labels, options)
         return await self._call(self._inference.Classify, request)
 
     async def embed(
-        self, images: Images, *, model: str = "", normalize: bool = False, request_id: str = ""
+        self,
+        images: Images = (),
+        *,
+        texts: Texts = (),
+        model: str = "",
+        normalize: bool = False,
+        request_id: str = "",
+        **options: Any,
     ) -> pb.EmbedResponse:
-        request = pb.EmbedRequest(
-            model=model,
-            request_id=request_id,
-            images=await _read_async(images),
-            normalize=normalize,
-        )
+        options |= {"model": model, "normalize": normalize, "request_id": request_id}
+        request = requests.embed(await requests.read_async(images), texts, options)
         return await self._call(self._inference.Embed, request)
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], **options: Any
+    ) -> pb.RerankResponse:
+        return await self._call(self._inference.Rerank, requests.rerank(query, documents, options))
 
     async def stream(
         self, prompt: Prompt, **options: Any
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        call = self._inference.Generate(_generate_request(prompt, **options), **self._options)
+        request = await requests.generate_async(prompt, **options)
+        call = self._inference.Generate(request, **self._options)
         try:
             with self._translating():
                 async for reply in call:
@@ -248,18 +271,18 @@ class AsyncClient(_Base):
     async def tokenize(
         self, prompt: Prompt, *, return_token_strs: bool = False, **options: Any
     ) -> pb.TokenizeResponse:
-        asked = _generate_request(prompt, **options)
+        asked = await requests.generate_async(prompt, **options)
         request = pb.TokenizeRequest(request=asked, return_token_strs=return_token_strs)
         return await self._call(self._inference.Tokenize, request)
 
     async def detokenize(self, tokens: Sequence[int], **options: str) -> pb.DetokenizeResponse:
-        return await self._call(self._inference.Detokenize, _detokenize_request(tokens, options))
+        return await self._call(self._inference.Detokenize, requests.detokenize(tokens, options))
 
     async def status(self) -> pb.StatusResponse:
         return await self._call(self._admin.Status, pb.StatusRequest())
 
     async def load(self, name: str, source: File = "", **options: Any) -> None:
-        await self._call(self._admin.Load, _load_request(name, source, options))
+        await self._call(self._admin.Load, requests.load(name, source, options))
 
     async def unload(self, name: str) -> None:
         await self._call(self._admin.Unload, pb.UnloadRequest(name=name))
@@ -278,103 +301,6 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(
         *(Path(file).read_bytes() if file else None for file in (tls.ca, tls.key, tls.cert))
     )
-
-
-def _listed(images: Images) -> list[Content | File]:
-    return [images] if isinstance(images, Content | str | os.PathLike) else list(images)
-
-
-def _read(images: Images) -> list[bytes]:
-    return [
-        bytes(each) if isinstance(each, Content) else Path(each).read_bytes()
-        for each in _listed(images)
-    ]
-
-
-async def _read_async(images: Images) -> list[bytes]:
-    listed = _listed(images)
-    if all(isinstance(each, Content) for each in listed):
-        return _read(listed)
-    return await asyncio.to_thread(_read, listed)
-
-
-def _generate_request(prompt: Any, **options: Any) -> pb.GenerateRequest:
-    if isinstance(prompt, str):
-        field = "prompt"
-    else:
-        field = "messages" if len(prompt) and isinstance(prompt[0], Mapping) else "prompt_tokens"
-    with _building():
-        given = {field: prompt, **options}
-        if isinstance(choice := given.get("tool_choice"), Mapping):
-            given |= _tool_choice(choice)
-        for name, convert in _CONVERSIONS.items():
-            if given.get(name) is not None:
-                given[name] = convert(given[name])
-        own = {name: given.pop(name) for name in given.keys() & _REQUEST_FIELDS}
-        return pb.GenerateRequest(sampling=pb.SamplingParameters(**given), **own)
-
-
-def _detokenize_request(tokens: Sequence[int], options: Mapping[str, str]) -> pb.DetokenizeRequest:
-    with _building():
-        return pb.DetokenizeRequest(tokens=tokens, **options)
-
-
-@contextmanager
-def _building() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise errors.InvalidArgument(f"The request cannot be built: {error}") from None
-
-
-def _json(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _function(value: Mapping[str, Any]) -> dict[str, Any]:
-    """OpenAI nests what our messages have flat."""
-    flat = {**value, **value.get("function", {})}
-    for name in flat.keys() & {"parameters", "arguments"}:
-        flat[name] = None if flat[name] is None else _json(flat[name])
-    return {name: each for name, each in flat.items() if name not in ("type", "function")}
-
-
-def _tool_choice(choice: Mapping[str, Any]) -> dict[str, Any]:
-    if choice.get("type") != "allowed_tools":
-        return {"tool_choice": None, "tool_name": _function(choice)["name"]}
-    allowed = choice.get("allowed_tools", choice)
-    if not (names := [_function(each)["name"] for each in allowed["tools"]]):
-        raise ValueError('allowed_tools is empty. Use the tool_choice "none"')
-    return {"tool_choice": allowed["mode"], "allowed_tools": names}
-
-
-def _functions(values: Iterable[Any]) -> list[Any]:
-    return [_function(each) if isinstance(each, Mapping) else each for each in values]
-
-
-def _messages(messages: Iterable[Any]) -> list[Any]:
-    return [
-        {**each, "tool_calls": _functions(each.get("tool_calls") or ())}
-        if isinstance(each, Mapping)
-        else each
-        for each in messages
-    ]
-
-
-_REQUEST_FIELDS = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"sampling"}
-_CONVERSIONS: dict[str, Callable[[Any], object]] = {
-    "messages": _messages,
-    "tools": _functions,
-    "json_schema": _json,
-    "template_arguments": lambda arguments: json.dumps(arguments) if arguments else "",
-    "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
-    "choice": lambda choice: [choice] if isinstance(choice, str) else choice,
-    "logit_bias": lambda biases: {int(token): bias for token, bias in biases.items()},
-}
-
-
-def _load_request(name: str, source: File, options: Mapping[str, Any]) -> pb.LoadRequest:
-    return pb.LoadRequest(name=name, source=os.fspath(source), options=json.dumps(options))
 
 
 def _merged(replies: Sequence[pb.GenerateResponse]) -> pb.GenerateResponse:
