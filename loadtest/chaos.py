@@ -176,15 +176,24 @@ class Experiment(ExitStack):
 
     def _request(self, model: Any, seed: int) -> Request:
         name = model.name
+        image = [_noise(seed)] if "image" in model.inputs else []
+        texts = [f"Chapter {seed}. It" + " was" * n for n in range(3) if "text" in model.inputs]
         if "embed" in model.tasks:
-            image = _noise(seed)
-            return lambda client: list(client.embed(image, model=name).embeddings[0].values)
+            return lambda client: list(client.embed(image, texts=texts, model=name).embeddings)
+        if "rerank" in model.tasks:
+            return lambda client: list(client.rerank("Which?", texts, model=name).results)
+        if "classify" in model.tasks:
+            return lambda client: list(client.classify(image, texts=texts, model=name).results)
         if "generate" not in model.tasks:
-            raise InvalidArgument(f"chaos drives vision and text models, and {name} is neither")
+            raise InvalidArgument(
+                f"chaos drives models of pictures and texts, and {name} takes neither"
+            )
         sampling = {"temperature": seed % 2, "seed": seed, "max_tokens": self._max_tokens}
 
+        prompt = [{"role": "user", "content": [*image, texts[0]]}] if image else texts[0]
+
         def generate(client: Client) -> object:
-            reply = client.generate(f"Chapter {seed}. It", model=name, ignore_eos=True, **sampling)
+            reply = client.generate(prompt, model=name, ignore_eos=True, **sampling)
             return reply.text, list(reply.tokens)
 
         return generate

@@ -8,7 +8,7 @@ from loadtest.errors import LoadTestError, RequestFailed
 from loadtest.requests import Model, Send
 from loadtest.scrape import ServerWatch
 from loadtest.settings import RunSettings
-from loadtest.sources import Sources, Workload
+from loadtest.sources import Sources, Unfit, Workload, a_model
 from loadtest.targets import Credentials, Target, round_robin
 
 _REMEDIES = {
@@ -61,11 +61,15 @@ async def _choose_models(target: Target, settings: RunSettings, sources: Sources
         models = [await target.describe(name) for name in names]
     if not models:
         raise LoadTestError(f"{target.address} has no model that is ready. See `warmserve status`.")
-    fitting = [model for model in models if model.kind in sources.kinds]
-    if not fitting or (settings.model and fitting != models):
-        unfit = ", ".join(f"{m.name} is a {m.kind} model" for m in models if m not in fitting)
-        kinds = " or ".join(sorted(sources.kinds))
-        raise LoadTestError(f"The workload is for a {kinds} model, but {unfit}.")
+    fitting, unfit = [], []
+    for model in models:
+        try:
+            fitting.append(sources.fit(model))
+        except Unfit as reason:
+            unfit.append(str(reason))
+    if not fitting or (settings.model and unfit):
+        wanted = a_model(*sorted(sources.kinds))
+        raise LoadTestError(f"The workload is for {wanted}, but {', '.join(unfit)}.")
     return fitting
 
 
@@ -80,8 +84,12 @@ async def _require_metrics(metrics: dict[str, Credentials], model: Model) -> Non
 async def _as_served(target: Target, model: Model, sources: Sources) -> Model:
     with _asking(target):
         its_own = await target.describe(model.name)
+    try:
+        its_own = sources.fit(its_own)
+    except Unfit as reason:
+        raise LoadTestError(f"On {target.address}, {reason}.") from None
     if its_own.kind != model.kind:
-        raise LoadTestError(f"{model.name} is not a {model.kind} model on {target.address}.")
+        raise LoadTestError(f"{model.name} is not {a_model(model.kind)} on {target.address}.")
     if model.kind == "text" and sources.has_chat and not target.takes_chat:
         raise LoadTestError(f"{target.address} has no chat in its protocol. Send plain prompts.")
     return its_own

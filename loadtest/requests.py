@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-# The form of the requests that a workload makes.
-Kind = Literal["vision", "text", "tensor"]
+# The form of the requests that a workload makes. A text model generates, and an encoder reads.
+Kind = Literal["vision", "text", "encoder", "tensor"]
+Task = Literal["generate", "embed", "rerank", "classify"]
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,28 @@ class Model:
     stream_interval: float | None = None
     tasks: tuple[str, ...] = ()  # Only warmserve tells them, and not its first release.
 
+    @property
+    def task(self) -> str:
+        """The one that is put under load: its first, or else the likeliest."""
+        if self.tasks:
+            return self.tasks[0]
+        if self.kind in ("vision", "encoder"):
+            return "classify" if any(spec.name == "logits" for spec in self.outputs) else "embed"
+        return "generate" if self.kind == "text" else "infer"
+
+    def takes(self, input: str) -> bool:
+        """By its name in the Open Inference Protocol."""
+        return any(spec.name == input for spec in self.inputs)
+
 
 @dataclass(frozen=True, slots=True)
-class ImageRequest:
-    data: bytes  # An encoded file.
+class EncodeRequest:
+    """To embed, classify or rerank."""
+
+    texts: tuple[str, ...] = ()
+    pictures: tuple[bytes, ...] = ()  # Encoded files, in place of texts.
+    query: str = ""  # To rerank the texts by.
+    labels: tuple[str, ...] = ()  # For a zero-shot model.
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +88,22 @@ class TextRequest:
     prompt: str | tuple[Message, ...]
     max_tokens: int
     ignore_eos: bool = False
+    pictures: tuple[bytes, ...] = ()  # They open the last message.
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """Empty for a text to continue."""
+        if isinstance(self.prompt, str):
+            return (Message("user", self.prompt),) if self.pictures else ()
+        return self.prompt
 
 
-Request = ImageRequest | TensorRequest | TextRequest
+Request = EncodeRequest | TensorRequest | TextRequest
 
 
 @dataclass(slots=True)
 class Reply:
-    """What is kept of an answer. Only text fills it in."""
+    """What is kept of an answer. Only a stream fills in all of it."""
 
     # The `time.perf_counter()` at which each streamed piece came.
     arrivals: "array[float]" = field(default_factory=lambda: array("d"))

@@ -46,6 +46,7 @@ class Series:
     swept: bool = False
     replicas: tuple[Replica, ...] = ()  # As the run began.
     stream_interval: float | None = None
+    task: str = ""
 
     @property
     def best(self) -> Stage | None:

@@ -31,7 +31,7 @@ _VARIABLES = {  # Those that the `warmserve` commands read.
 }
 _METAVARS = {
     "URL": ("target", "metrics"),
-    "TEXT": ("model", "key", "shape"),
+    "TEXT": ("model", "key", "shape", "task", "labels"),
     "WxH": ("image_size",),
     "N,N": ("concurrency", "rate"),
     "TIME": (

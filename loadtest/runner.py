@@ -74,6 +74,7 @@ class _SeriesRunner:
             swept=settings.sweep,
             replicas=model.replicas,
             stream_interval=model.stream_interval,
+            task=model.task,
         )
         self.series.notes += workload.notes
 

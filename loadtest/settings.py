@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from loadtest.loops import MAX_IN_FLIGHT
+from loadtest.requests import Task
 from loadtest.targets import Credentials
 from loadtest.thresholds import Thresholds
 from loadtest.units import parse_seconds
@@ -106,6 +107,18 @@ class Servers(BaseModel):
 
 
 class Inputs(BaseModel):
+    task: Task | None = Field(
+        None, description="generate, embed, rerank or classify. Default: the model's first."
+    )
+    batch: int | None = Field(
+        None,
+        ge=1,
+        le=100_000,
+        description="Texts or pictures in each request to an encoder. Default: 1, or 16 to rerank.",
+    )
+    labels: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _Several] = Field(
+        (), description="For zero-shot classification. Default: 16 synthetic ones."
+    )
     images: Path | None = Field(None, description="A picture or a folder. Default: synthetic.")
     image_size: Annotated[tuple[int, int], PlainValidator(_image_size)] = Field(
         (640, 480), description="Of synthetic pictures. Default: 640x480."
@@ -125,6 +138,7 @@ class Inputs(BaseModel):
         None, ge=2, description="Cut synthetic text to fit. Default: the model's own."
     )
     chat: bool = Field(False, description="Send each prompt as a user's chat message.")
+    chat_images: int = Field(0, ge=0, le=1000, description="Pictures in each chat request.")
     ignore_eos: bool | None = Field(
         None, description="Make answers run to their full length. Default: unless --prompts."
     )
@@ -176,6 +190,10 @@ class RunSettings(Outputs, Thresholds, Loads, Inputs, Servers):
         ):
             if one in given and not getattr(self, other):
                 raise ValueError(f"{flag_name(one)} needs {flag_name(other)}")
+        if self.labels and self.task not in (None, "classify"):
+            raise ValueError(f"--labels are for --task classify, not {self.task}")
+        if self.chat_images and self.task not in (None, "generate"):
+            raise ValueError(f"--chat-images are for --task generate, not {self.task}")
         if len(self.key) not in (0, 1, len(self.target)):
             raise ValueError("give one --key, or one for each --target")
         if self.sweep and not self.has_objective(text=True):

@@ -2,23 +2,34 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
 
 from loadtest import workloads
 from loadtest.errors import LoadTestError
 from loadtest.inputs.pictures import read_pictures
-from loadtest.inputs.prompts import read_prompts
+from loadtest.inputs.prompts import Prompt, read_prompts
+from loadtest.inputs.sentences import read_pairs
 from loadtest.inputs.trace import read_trace
-from loadtest.requests import Kind, Model, Request
+from loadtest.requests import Kind, Model
 from loadtest.settings import Inputs
-from loadtest.workloads import TextStyle
+from loadtest.workloads import Lengths, TextStyle
+
+_DOCUMENTS, _LABELS = 16, 16
+_QUERY_TOKENS = Lengths(4, 12)
+
+
+class Unfit(Exception):
+    """Why the workload is not for a model."""
 
 
 @dataclass(frozen=True)
 class Workload:
     description: str
-    requests: Iterator[Request]  # Endless, and shared by the stages of a series.
-    arrivals: Iterator[tuple[float, Request]] | None = None  # A trace's own.
+    requests: Iterator[Any]  # Endless, and shared by the stages of a series.
+    arrivals: Iterator[tuple[float, Any]] | None = None  # A trace's own.
     notes: tuple[str, ...] = ()
 
 
@@ -28,19 +39,44 @@ class Sources:
     def __init__(self, settings: Inputs) -> None:
         self._settings = settings
         self._pictures = read_pictures(settings.images) if settings.images else None
-        self._prompts = read_prompts(settings.prompts) if settings.prompts else None
+        self._prompts = _read_texts(settings.prompts) if settings.prompts else None
         self._trace = read_trace(settings.trace) if settings.trace else None
 
     @property
     def kinds(self) -> set[Kind]:
         """The kinds of model that the settings describe a load for; all, if they describe none."""
-        options: dict[Kind, set[str]] = {
-            "vision": {"images", "image_size"},
-            "text": {"prompts", "trace", "prompt_tokens", "output_tokens", "chat"},
-            "tensor": {"shape"},
+        settings = self._settings
+        if settings.chat_images:
+            return {"text"}
+        given = settings.model_fields_set
+        answers = bool(given & {"trace", "output_tokens"}) or self.has_chat
+        answers |= settings.task == "generate"
+        texts = bool(given & {"prompts", "prompt_tokens"})
+        encodes = bool(settings.batch or settings.labels or settings.task not in (None, "generate"))
+        described: dict[Kind, bool] = {
+            "vision": bool(given & {"images", "image_size"}),
+            "text": answers or "chat" in given or (texts and not encodes),
+            "encoder": texts and not answers,
+            "tensor": "shape" in given,
         }
-        given = self._settings.model_fields_set
-        return {kind for kind, names in options.items() if names & given} or set(options)
+        if kinds := {kind for kind, is_described in described.items() if is_described}:
+            return kinds
+        return {"vision", "encoder"} if encodes else set(described)
+
+    def fit(self, model: Model) -> Model:
+        """The model with the kind of input and the one task that it gets. Raises `Unfit`."""
+        settings = self._settings
+        task = settings.task or ("classify" if settings.labels else model.task)
+        if model.tasks and task not in model.tasks:
+            raise Unfit(f"{model.name} can only {' and '.join(model.tasks)}")
+        forms = _forms(model, task)
+        if not (kinds := [kind for kind in forms if kind in self.kinds]):
+            raise Unfit(f"{model.name} is {a_model(model.kind)}")
+        if model.inputs and settings.labels and not model.takes("labels"):
+            raise Unfit(f"{model.name} is no zero-shot model")
+        if model.inputs and settings.chat_images and not model.takes("image"):
+            raise Unfit(f"{model.name} takes no pictures")
+        return replace(model, kind=kinds[0], tasks=(task,))
 
     @property
     def has_chat(self) -> bool:
@@ -52,17 +88,63 @@ class Sources:
         return self._trace[-1].seconds * self._settings.time_scale if self._trace else 0.0
 
     def workload(self, model: Model) -> Workload:
-        make = {"vision": self._vision, "text": self._text, "tensor": self._tensor}[model.kind]
-        return make(model)
+        if model.kind == "tensor":
+            return self._tensor(model)
+        if model.kind == "text":
+            return self._with_pictures(self._text(model))
+        workload = self._vision() if model.kind == "vision" else self._encoder(model)
+        labels = self._settings.labels
+        if not (labels or (model.task == "classify" and model.takes("labels"))):
+            return workload
+        labels = labels or workloads.synthetic_labels(_LABELS)
+        return replace(
+            workload,
+            description=f"{workload.description}, among {len(labels)} labels",
+            requests=(replace(each, labels=labels) for each in workload.requests),
+        )
 
-    def _vision(self, _: Model) -> Workload:
+    def _vision(self) -> Workload:
+        description, pictures = self._files()
+        batch = self._settings.batch or 1
+        return Workload(description + _in_each(batch), workloads.images(pictures, batch))
+
+    def _files(self) -> tuple[str, list[bytes]]:
         settings = self._settings
         if self._pictures:
-            description = f"{len(self._pictures)} pictures from {settings.images}"
-            return Workload(description, workloads.images(self._pictures))
+            return f"{len(self._pictures)} pictures from {settings.images}", self._pictures
         width, height = settings.image_size
         pictures = workloads.synthetic_pictures(width, height, seed=settings.seed)
-        return Workload(f"synthetic JPEG pictures of {width}×{height}", workloads.images(pictures))
+        return f"synthetic JPEG pictures of {width}×{height}", pictures
+
+    def _encoder(self, model: Model) -> Workload:
+        settings, lengths = self._settings, self._settings.prompt_tokens
+        notes: tuple[str, ...] = ()
+        if self._prompts:
+            description = f"{len(self._prompts)} texts from {settings.prompts}"
+            texts = queries = cast(Iterator[str], itertools.cycle(p.content for p in self._prompts))
+        else:
+            description = f"synthetic texts of {lengths} tokens"
+            texts = workloads.sentences(lengths, settings.seed)
+            queries = workloads.sentences(_QUERY_TOKENS, settings.seed)
+            if model.max_context and lengths.high + 3 * lengths.spread > model.max_context:
+                notes = (f"The model reads only {model.max_context} tokens of a text.",)
+        reranks = model.task == "rerank"
+        batch = settings.batch or (_DOCUMENTS if reranks else 1)
+        requests = workloads.texts(texts, batch, queries if reranks else None)
+        return Workload(f"{model.task} {description}{_in_each(batch)}", requests, notes=notes)
+
+    def _with_pictures(self, workload: Workload) -> Workload:
+        if not (count := self._settings.chat_images):
+            return workload
+        description, files = self._files()
+        pictures = itertools.cycle(files) if self._pictures else workloads.unseen(files)
+        add = partial(workloads.with_pictures, pictures=pictures, count=count)
+        return Workload(
+            f"{workload.description}, with {description}{_in_each(count)}",
+            map(add, workload.requests),
+            workload.arrivals and ((due, add(request)) for due, request in workload.arrivals),
+            workload.notes,
+        )
 
     def _tensor(self, model: Model) -> Workload:
         shapes = dict(self._settings.shape)
@@ -106,3 +188,26 @@ def _cut_note(style: TextStyle, longest: int) -> tuple[str, ...]:
     if longest <= style.room:
         return ()
     return (f"Requests of over {style.room} tokens are shortened to fit the context.",)
+
+
+def a_model(*kinds: Kind) -> str:
+    words = " or ".join(kinds)
+    return f"{'an' if words.startswith('e') else 'a'} {words} model"
+
+
+def _read_texts(path: Path) -> list[Prompt]:
+    pairs = read_pairs(path)
+    return list(map(Prompt, pairs.texts)) if pairs else read_prompts(path)
+
+
+def _forms(model: Model, task: str) -> list[Kind]:
+    """The kinds of request that can do a task, the likeliest first."""
+    if model.kind == "text" and task != "generate":  # Only warmserve tells an encoder apart.
+        return ["encoder", "vision"]
+    if model.kind == "vision" and model.takes("text"):
+        return ["vision", "encoder"]
+    return [model.kind]
+
+
+def _in_each(count: int) -> str:
+    return f", {count} in each request" if count > 1 else ""

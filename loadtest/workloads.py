@@ -6,7 +6,7 @@ import math
 import random
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from PIL import Image
 from loadtest.errors import LoadTestError
 from loadtest.inputs.prompts import Prompt
 from loadtest.inputs.trace import TraceRow
-from loadtest.requests import ImageRequest, Message, TensorRequest, TensorSpec, TextRequest
+from loadtest.requests import EncodeRequest, Message, TensorRequest, TensorSpec, TextRequest
 
 R = TypeVar("R")
 
@@ -130,8 +130,45 @@ def replay(
         yield row.seconds * time_scale, style.made_up(*lengths)
 
 
-def images(pictures: Sequence[bytes]) -> Iterator[ImageRequest]:
-    return itertools.cycle([ImageRequest(data) for data in pictures])
+def images(pictures: Sequence[bytes], batch: int = 1) -> Iterator[EncodeRequest]:
+    return (EncodeRequest(pictures=each) for each in _batches(itertools.cycle(pictures), batch))
+
+
+def sentences(lengths: Lengths, seed: int = 0) -> Iterator[str]:
+    rng = random.Random(seed)
+    while True:
+        yield words(lengths.draw(rng))
+
+
+def texts(
+    source: Iterator[str], batch: int, queries: Iterator[str] | None = None
+) -> Iterator[EncodeRequest]:
+    for each in _batches(source, batch):
+        yield EncodeRequest(each, query=next(queries) if queries else "")
+
+
+def synthetic_labels(count: int) -> tuple[str, ...]:
+    return tuple(_WORDS[-count:])
+
+
+def with_pictures(request: TextRequest, pictures: Iterator[bytes], count: int) -> TextRequest:
+    return replace(request, pictures=tuple(itertools.islice(pictures, count)))
+
+
+def _batches(endless: Iterator[R], size: int) -> Iterator[tuple[R, ...]]:
+    while True:
+        yield tuple(itertools.islice(endless, size))
+
+
+def unseen(jpegs: Sequence[bytes]) -> Iterator[bytes]:
+    """Synthetic pictures over and over, each time with other pixels, which no prefix cache has.
+
+    Encoding one would hold up the load, so only the start of its quantization table is redrawn.
+    """
+    for jpeg in itertools.cycle(jpegs):
+        table = jpeg.index(b"\xff\xdb") + 5  # After the marker, the length and the table's number.
+        steps = bytes(random.choices(range(2, 8), k=16))
+        yield jpeg[: table + 1] + steps + jpeg[table + 1 + len(steps) :]
 
 
 def synthetic_pictures(width: int, height: int, count: int = 8, seed: int = 0) -> list[bytes]:

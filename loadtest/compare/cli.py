@@ -1,12 +1,12 @@
 """The `compare` commands. Each imports its peers only when it runs."""
 
 import importlib.util
-import random
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -364,8 +364,7 @@ def _folder(keep: Path | None, model: str) -> Iterator[Path]:
 def _sentences(file: Path | None) -> Sentences:
     if file:
         return read_sentences(file)
-    lengths, rng = workloads.Lengths.parse("14~8"), random.Random(0)
-    return Sentences([workloads.words(lengths.draw(rng)) for _ in range(3000)])
+    return Sentences(list(islice(workloads.sentences(workloads.Lengths.parse("14~8")), 3000)))
 
 
 def _label(photo: Path) -> str:

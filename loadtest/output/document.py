@@ -23,6 +23,7 @@ def _series(series: Series) -> dict[str, Any]:
         "targets": series.targets,
         "model": series.model,
         "kind": series.kind,
+        "task": series.task,
         "replicas": [asdict(replica) for replica in series.replicas],
         "stream_interval": series.stream_interval,
         "workload": series.workload,

@@ -52,6 +52,8 @@ def tables(series: Series) -> Iterator[Table]:
         return Table(title, ["Load", *header], rows)
 
     yield table("Requests", ["Requests", "Errors", "Answers/s", *NEEDED, "Max"], _requests)
+    if series.kind == "encoder" and any(s.summary.prompt_tokens_per_second for s in series.stages):
+        yield table("Tokens", ["Tokens/s"], lambda stage: _tokens(stage)[:1])
     if series.kind == "text":
         header = ["Prompt tokens/s", "Output tokens/s"]
         yield table("Tokens", header, _tokens)

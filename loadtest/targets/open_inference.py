@@ -12,7 +12,7 @@ import numpy as np
 
 from loadtest.errors import RequestFailed
 from loadtest.requests import (
-    ImageRequest,
+    EncodeRequest,
     Kind,
     Model,
     Replica,
@@ -65,15 +65,15 @@ class OpenInferenceTarget(Target):
                 timeout=DISCOVERY_SECONDS,
             )
         inputs, outputs = (
-            tuple(TensorSpec(t.name, _DTYPES.get(t.datatype, t.datatype), (*t.shape,)) for t in ts)
+            tuple(tensor_spec(t.name, t.datatype, t.shape) for t in ts)
             for ts in (metadata.inputs, metadata.outputs)
         )
-        model = Model(name, _kind(inputs), None, inputs, outputs)
+        model = Model(name, kind_of(inputs), None, inputs, outputs)
         for status in (await self._status()).models:
             if status.name == metadata.name:
                 return replace(
                     model,
-                    kind=_kind(inputs, status.tasks),
+                    kind=kind_of(inputs, status.tasks),
                     tasks=tuple(status.tasks),
                     max_context=status.max_context or None,
                     replicas=tuple(_replicas(status)),
@@ -84,9 +84,7 @@ class OpenInferenceTarget(Target):
     def sender(self, model: Model) -> Send:
         if model.kind == "text":
             return functools.partial(self._text, model)
-        if model.kind == "vision":
-            return functools.partial(self._picture, model)
-        return functools.partial(self._tensors, model)
+        return functools.partial(self._tensors if model.kind == "tensor" else self._encode, model)
 
     async def metrics_url(self) -> str | None:
         port = (await self._status()).http_port
@@ -104,10 +102,8 @@ class OpenInferenceTarget(Target):
             )
         return warmserve_pb2.StatusResponse()
 
-    async def _picture(self, model: Model, request: ImageRequest) -> Reply:
-        message = pb.ModelInferRequest(model_name=model.name)
-        _add_element(message, next(s for s in model.inputs if s.dtype == "bytes"), request.data)
-        return await self._infer(message)
+    async def _encode(self, model: Model, request: EncodeRequest) -> Reply:
+        return await self._infer(_encode_message(model, request))
 
     async def _tensors(self, model: Model, request: TensorRequest) -> Reply:
         message = pb.ModelInferRequest(model_name=model.name)
@@ -118,8 +114,8 @@ class OpenInferenceTarget(Target):
 
     async def _infer(self, message: pb.ModelInferRequest) -> Reply:
         with status_as_failure():
-            await self._service.ModelInfer(message, metadata=self._metadata)
-        return Reply()
+            reply = await self._service.ModelInfer(message, metadata=self._metadata)
+        return Reply(prompt_tokens=reply.parameters["prompt_tokens"].int64_param)
 
     async def _text(self, model: Model, request: TextRequest) -> Reply:
         call = self._service.ModelStreamInfer(
@@ -153,11 +149,34 @@ def _replicas(model: warmserve_pb2.ModelStatus) -> Iterator[Replica]:
             yield Replica(each.id, model.scheme, *how, model.source)
 
 
-def _kind(inputs: tuple[TensorSpec, ...], tasks: Sequence[str] = ()) -> Kind:
+def tensor_spec(name: str, datatype: str, shape: Sequence[int]) -> TensorSpec:
+    return TensorSpec(name, _DTYPES.get(datatype, datatype), tuple(shape))
+
+
+def kind_of(inputs: tuple[TensorSpec, ...], tasks: Sequence[str] = ()) -> Kind:
     """By the model's tasks where the server tells them, and else by its inputs."""
     if "generate" in tasks if tasks else any(spec.name == "text_input" for spec in inputs):
         return "text"
-    return "vision" if any(spec.dtype == "bytes" for spec in inputs) else "tensor"
+    names = {spec.name for spec in inputs if spec.dtype == "bytes"}
+    if "text" in names and "image" not in names:
+        return "encoder"
+    return "vision" if names else "tensor"
+
+
+def _encode_message(model: Model, request: EncodeRequest) -> pb.ModelInferRequest:
+    texts = [text.encode() for text in request.texts]
+    values = (
+        {"text": [request.query.encode()], "text_pair": texts} if request.query else {"text": texts}
+    )
+    values["labels"] = [label.encode() for label in request.labels]
+    if request.pictures:
+        name = next(spec.name for spec in model.inputs if spec.dtype == "bytes")
+        values[name] = list(request.pictures)
+    message = pb.ModelInferRequest(model_name=model.name)
+    for spec in model.inputs:
+        if values.get(spec.name):
+            _add_input(message, spec, values[spec.name])
+    return message
 
 
 def _text_message(model: Model, request: TextRequest) -> pb.ModelInferRequest:
@@ -169,27 +188,32 @@ def _text_message(model: Model, request: TextRequest) -> pb.ModelInferRequest:
         "temperature": 0,
         "ignore_eos": request.ignore_eos,
     }
-    values: dict[str, bytes | int] = {
-        "text_input": request.prompt.encode(),
-        "sampling_parameters": json.dumps(sampling).encode(),
+    values: dict[str, Sequence[bytes] | int] = {
+        "text_input": [request.prompt.encode()],
+        "image": request.pictures,
+        "sampling_parameters": [json.dumps(sampling).encode()],
         "max_tokens": request.max_tokens,
         "stream": True,
         "exclude_input_in_output": True,
     }
     message = pb.ModelInferRequest(model_name=model.name)
     for spec in model.inputs:
-        if spec.name in values:
-            _add_element(message, spec, values[spec.name])
+        if values.get(spec.name):
+            _add_input(message, spec, values[spec.name])
     return message
 
 
-def _add_element(message: pb.ModelInferRequest, spec: TensorSpec, value: bytes | int) -> None:
-    shape = [1] * len(spec.shape)
-    message.inputs.add(name=spec.name, datatype=_DATATYPES[spec.dtype], shape=shape)
-    if isinstance(value, bytes):
-        message.raw_input_contents.append(len(value).to_bytes(4, "little") + value)
+def _add_input(
+    message: pb.ModelInferRequest, spec: TensorSpec, value: Sequence[bytes] | int
+) -> None:
+    """One number, or a row for each string."""
+    if isinstance(value, int):
+        rows, raw = 1, np.array(value, spec.dtype).tobytes()
     else:
-        message.raw_input_contents.append(np.array(value, spec.dtype).tobytes())
+        rows, raw = len(value), b"".join(len(each).to_bytes(4, "little") + each for each in value)
+    shape = [1 if axis else rows for axis in range(len(spec.shape))]
+    message.inputs.add(name=spec.name, datatype=_DATATYPES[spec.dtype], shape=shape)
+    message.raw_input_contents.append(raw)
 
 
 def _has_tokens(response: pb.ModelInferResponse) -> bool:

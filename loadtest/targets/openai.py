@@ -1,5 +1,6 @@
-"""Any server of OpenAI's completions and chat API, such as vLLM or llama.cpp."""
+"""Any server of OpenAI's API, such as vLLM or llama.cpp, with Cohere's rerank beside it."""
 
+import base64
 import contextlib
 import functools
 import json
@@ -8,16 +9,19 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadtest.errors import RequestFailed
-from loadtest.requests import Model, Replica, Reply, Send, TextRequest
+from loadtest.requests import EncodeRequest, Model, Replica, Reply, Send, TextRequest
 from loadtest.targets.base import BAD_REPLY, DISCOVERY_SECONDS, Address, Credentials, Target
+from loadtest.targets.open_inference import kind_of, tensor_spec
 
 _DISCOVERY = aiohttp.ClientTimeout(total=DISCOVERY_SECONDS)
 _REPLICA_LABELS = itemgetter("replica", "scheme", "backend", "instruction_set", "device")
+_ENCODE_PATHS = {"embed": "embeddings", "rerank": "rerank", "classify": "classify"}
 
 
 class OpenAITarget(Target):
@@ -34,15 +38,19 @@ class OpenAITarget(Target):
         )
 
     async def model_names(self) -> list[str]:
-        return list(await self._models())
+        # A user's own module has no route here.
+        return [name for name, model in (await self._models()).items() if model.task != "infer"]
 
     async def describe(self, name: str) -> Model:
         models = await self._models()
         if name not in models:
             raise RequestFailed("HTTP 404", f"It has no model {name!r}, only {list(models)}.")
-        return replace(models[name], replicas=await self._replicas(name))
+        model = replace(models[name], replicas=await self._replicas(name))
+        return await self._with_inputs(model) if model.tasks else model
 
     def sender(self, model: Model) -> Send:
+        if model.task in _ENCODE_PATHS:
+            return functools.partial(self._encode, model)
         return functools.partial(self._generate, model.name)
 
     async def metrics_url(self) -> str:
@@ -56,7 +64,21 @@ class OpenAITarget(Target):
             async with self._session.get(f"{self._base}/models", timeout=_DISCOVERY) as response:
                 await _check_status(response)
                 listed = json.loads(await response.read())["data"]
-            return {m["id"]: Model(m["id"], "text", m.get("max_model_len")) for m in listed}
+            return {
+                m["id"]: Model(m["id"], "text", m.get("max_model_len"), tasks=_known_tasks(m))
+                for m in listed
+            }
+
+    async def _with_inputs(self, model: Model) -> Model:
+        """warmserve tells them by the Open Inference Protocol, unless a proxy hides that."""
+        url = f"{self._base.removesuffix('/v1')}/v2/models/{quote(model.name, safe='')}"
+        with contextlib.suppress(RequestFailed), _as_failure():
+            async with self._session.get(url, timeout=_DISCOVERY) as response:
+                await _check_status(response)
+                listed = json.loads(await response.read())["inputs"]
+            inputs = tuple(tensor_spec(t["name"], t["datatype"], t["shape"]) for t in listed)
+            return replace(model, kind=kind_of(inputs, model.tasks), inputs=inputs)
+        return model
 
     async def _replicas(self, model: str) -> tuple[Replica, ...]:
         """What warmserve's metrics tell beyond the protocol. It is empty for any other server."""
@@ -72,6 +94,24 @@ class OpenAITarget(Target):
             )
         return ()
 
+    async def _encode(self, model: Model, request: EncodeRequest) -> Reply:
+        body: dict[str, Any] = {"model": model.name}
+        if model.task == "rerank":
+            body |= {"query": request.query, "documents": request.texts}
+        else:
+            body["input"] = request.texts or [{"image": _url(each)} for each in request.pictures]
+        if model.task == "embed":
+            body["encoding_format"] = "base64"  # As OpenAI's client asks for them.
+        if request.labels:
+            body["labels"] = request.labels
+        with _as_failure():
+            url = f"{self._base}/{_ENCODE_PATHS[model.task]}"
+            async with self._session.post(url, json=body) as response:
+                await _check_status(response)
+                usage = json.loads(await response.read()).get("usage") or {}
+            tokens = usage.get("prompt_tokens") or usage.get("total_tokens")
+            return Reply(prompt_tokens=int(tokens or 0))
+
     async def _generate(self, model: str, request: TextRequest) -> Reply:
         body: dict[str, Any] = {
             "model": model,
@@ -82,15 +122,34 @@ class OpenAITarget(Target):
         }
         if request.ignore_eos:  # An extension, so it is left out unless it is wanted.
             body["ignore_eos"] = True
-        if isinstance(request.prompt, str):
-            path, body["prompt"] = "completions", request.prompt
+        if request.messages:
+            path, body["messages"] = "chat/completions", _messages(request)
         else:
-            path = "chat/completions"
-            body["messages"] = [{"role": m.role, "content": m.content} for m in request.prompt]
+            path, body["prompt"] = "completions", request.prompt
         with _as_failure():
             async with self._session.post(f"{self._base}/{path}", json=body) as response:
                 await _check_status(response)
                 return await _read_stream(response)
+
+
+def _known_tasks(listed: dict[str, Any]) -> tuple[str, ...]:
+    """Another server may mean something else by the same key."""
+    return tuple(listed.get("tasks", ())) if listed.get("owned_by") == "warmserve" else ()
+
+
+def _messages(request: TextRequest) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] = [
+        {"role": m.role, "content": m.content} for m in request.messages
+    ]
+    if request.pictures:
+        parts = [{"type": "image_url", "image_url": {"url": _url(p)}} for p in request.pictures]
+        messages[-1]["content"] = [*parts, {"type": "text", "text": messages[-1]["content"]}]
+    return messages
+
+
+def _url(picture: bytes) -> str:
+    """Servers go by the file itself, whatever type its URL names."""
+    return f"data:image/jpeg;base64,{base64.b64encode(picture).decode()}"
 
 
 async def _read_stream(response: aiohttp.ClientResponse) -> Reply:

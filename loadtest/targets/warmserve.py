@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from loadtest.errors import RequestFailed
-from loadtest.requests import ImageRequest, Model, Reply, Send, TextRequest
+from loadtest.requests import EncodeRequest, Model, Reply, Send, TextRequest
 from loadtest.targets.base import BAD_REPLY, Address, Credentials
 from loadtest.targets.channel import status_as_failure
 from loadtest.targets.open_inference import OpenInferenceTarget
@@ -28,34 +28,45 @@ class WarmserveTarget(OpenInferenceTarget):
             "generate": self._generate,
             "classify": self._classify,
             "embed": self._embed,
+            "rerank": self._rerank,
         }
-        task = model.tasks[0] if model.tasks else _likely_task(model)
-        if task in calls:
-            return functools.partial(calls[task], model.name)
+        if model.task in calls:
+            return functools.partial(calls[model.task], model.name)
         return super().sender(model)
 
-    async def _classify(self, model: str, request: ImageRequest) -> Reply:
-        message = pb.ClassifyRequest(model=model, images=[request.data])
-        with status_as_failure():
-            await self._inference.Classify(message, metadata=self._metadata)
-        return Reply()
+    async def _classify(self, model: str, request: EncodeRequest) -> Reply:
+        message = pb.ClassifyRequest(
+            model=model, images=request.pictures, texts=request.texts, labels=request.labels
+        )
+        return await self._unary(self._inference.Classify, message)
 
-    async def _embed(self, model: str, request: ImageRequest) -> Reply:
-        message = pb.EmbedRequest(model=model, images=[request.data])
+    async def _embed(self, model: str, request: EncodeRequest) -> Reply:
+        message = pb.EmbedRequest(model=model, images=request.pictures, texts=request.texts)
+        return await self._unary(self._inference.Embed, message)
+
+    async def _rerank(self, model: str, request: EncodeRequest) -> Reply:
+        message = pb.RerankRequest(model=model, query=request.query, documents=request.texts)
+        return await self._unary(self._inference.Rerank, message)
+
+    async def _unary(self, method: Any, message: object) -> Reply:
         with status_as_failure():
-            await self._inference.Embed(message, metadata=self._metadata)
-        return Reply()
+            reply = await method(message, metadata=self._metadata)
+        return Reply(prompt_tokens=reply.usage.prompt_tokens)
 
     async def _generate(self, model: str, request: TextRequest) -> Reply:
         sampling = pb.SamplingParameters(
             max_tokens=request.max_tokens, ignore_eos=request.ignore_eos
         )
         message = pb.GenerateRequest(model=model, sampling=sampling)
-        if isinstance(request.prompt, str):
+        for turn in request.messages:
+            message.messages.add(role=turn.role, content=turn.content)
+        if request.pictures:
+            final = message.messages[-1]
+            final.parts.extend(pb.ContentPart(image=each) for each in request.pictures)
+            final.parts.add(text=final.content)
+            final.ClearField("content")
+        elif isinstance(request.prompt, str):
             message.prompt = request.prompt
-        else:
-            for turn in request.prompt:
-                message.messages.add(role=turn.role, content=turn.content)
 
         call = self._inference.Generate(message, metadata=self._metadata)
         reply, last = Reply(), pb.GenerateResponse()
@@ -72,9 +83,3 @@ class WarmserveTarget(OpenInferenceTarget):
         reply.prompt_tokens = last.usage.prompt_tokens
         reply.output_tokens = last.usage.generated_tokens
         return reply
-
-
-def _likely_task(model: Model) -> str:
-    if model.kind == "vision":
-        return "classify" if any(spec.name == "logits" for spec in model.outputs) else "embed"
-    return "generate" if model.kind == "text" else "infer"
