@@ -48,7 +48,7 @@ class OnnxRuntime(Embedder):
         super().__init__(texts, batch)
         self._session = onnx_int8.open_session(file)
         self._tokenizer = Tokenizer.from_file(str(file.with_name(_TOKENIZER)))
-        self._pad_id = self._tokenizer.padding["pad_id"]
+        self._pad_id = (self._tokenizer.padding or {}).get("pad_id", 0)
         self._tokenizer.no_padding()
 
     def vectors(self) -> Array:

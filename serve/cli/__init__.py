@@ -5,7 +5,7 @@ import sys
 import typer
 
 from quant.errors import QuantError
-from serve.cli import local, remote
+from serve.cli import encode, local, remote
 from serve.cli.flags import Version
 from serve.cli.run import run
 from serve.errors import ServeError
@@ -17,8 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(run)
-app.command()(remote.classify)
-app.command()(remote.embed)
+app.command()(encode.classify)
+app.command()(encode.embed)
+app.command()(encode.rerank)
 app.command()(remote.generate)
 app.command()(remote.status)
 app.command()(remote.load)

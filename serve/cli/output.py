@@ -18,6 +18,7 @@ from serve.stubs import warmserve_pb2 as pb
 
 # Control characters but for tab and newline, and what stands for a file name's undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_TITLE_LENGTH = 80
 
 
 def harmless(text: object) -> str:
@@ -45,16 +46,34 @@ def waiting(message: str) -> AbstractContextManager[object]:
     return Console(stderr=True).status(Text(harmless(message)))
 
 
-def show_classes(file: Path, result: pb.Classification) -> None:
-    print(harmless(file))
+def title(item: Path | str) -> str:
+    """A file's name, or the start of a text."""
+    if isinstance(item, Path):
+        return str(item)
+    line = _one_line(item)
+    return line if len(line) <= _TITLE_LENGTH else f"{line[: _TITLE_LENGTH - 3]}..."
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def show_classes(item: Path | str, result: pb.Classification) -> None:
+    print(harmless(title(item)))
     # A regression's score is its logit. A softmax and a sigmoid both give probabilities.
     raw = all(each.probability == each.logit for each in result.predictions)
     for each in result.predictions:
         print(f"  {each.probability:{'9.5g' if raw else '6.1%'}}  {harmless(each.label)}")
 
 
-def show_embedding(file: Path, embedding: pb.Embedding) -> None:
-    print(harmless(file), " ".join(f"{value:.6g}" for value in embedding.values), sep="\t")
+def show_embedding(item: Path | str, embedding: pb.Embedding) -> None:
+    name = _one_line(item) if isinstance(item, str) else item
+    print(harmless(name), " ".join(f"{value:.6g}" for value in embedding.values), sep="\t")
+
+
+def show_ranking(results: Iterable[pb.RankedDocument]) -> None:
+    for each in results:
+        print(f"{each.relevance_score:.6g}", harmless(_one_line(each.document)), sep="\t")
 
 
 def show_stream(replies: Iterable[pb.GenerateResponse]) -> None:
@@ -89,10 +108,27 @@ def show_models(models: Sequence[pb.ModelStatus]) -> None:
                 harmless("  " + ", ".join(filter(None, [*facts, model.source]))),
             )
         )
+        if model.inputs:
+            console.print(Text(f"  {harmless(_abilities(model))}"))
         if model.replicas:
             console.print(_replicas(model.replicas))
         for note in _notes(model):
             console.print(Text(f"  {harmless(note)}", "yellow"))
+
+
+def _abilities(model: pb.ModelStatus) -> str:
+    forms = {"text": f"text of up to {model.max_context} tokens", "image": "pictures"}
+    notes = {
+        "embed": f" in {model.dimensions} dimensions",
+        "classify": " zero-shot" if model.zero_shot else "",
+    }
+    facts = [
+        ", ".join(task + notes.get(task, "") for task in model.tasks),
+        "takes " + " and ".join(forms.get(each, each) for each in model.inputs),
+    ]
+    if model.prompt_names:
+        facts.append(f"prompts: {', '.join(model.prompt_names)}")
+    return "; ".join(facts)
 
 
 def _replicas(replicas: Sequence[pb.ReplicaStatus]) -> Table:
