@@ -1,4 +1,4 @@
-"""A chat's pictures, as tiles and as the placeholder tokens that their features replace."""
+"""A prompt's pictures, as tiles and as the placeholder tokens that their features replace."""
 
 import hashlib
 from collections.abc import Sequence
@@ -17,10 +17,11 @@ _FIELD = "pictures"  # Errors count them through all messages.
 
 
 @dataclass(frozen=True)
-class ExpandedChat:
-    """A rendered chat, with each picture spelled out as its model's processor does."""
+class Expanded:
+    """A prompt's text, with each picture spelled out as its model's processor does."""
 
     text: str
+    num_pictures: int
     token: int  # The placeholder. Users may write it too, and then it stands for nothing.
     num_placeholders: int
     tiles: Sequence[Tile]  # Their places count only the placeholders.
@@ -36,18 +37,26 @@ class ExpandedChat:
         )
 
 
-async def expand_pictures(
-    call: Context, field: str, chat: Chat, context: int | None = None
-) -> ExpandedChat | None:
-    """None if it has no picture. Whatever can be refused is refused before one is decoded."""
-    if not (files := chat.pictures):
-        return None
+async def placeholder_of(call: Context, field: str) -> str:
+    """What stands for a picture in a prompt. Raises InvalidField if the model takes none."""
     if (model := call.card.get(ChatImageInput)) is None:
         raise InvalidField(field, f"has a picture, and {call.model_name} takes only text")
-    format, size = model.format, model.preprocessing
-    placeholder, dialect = (await call.tokenizer()).token_name(format.token), await call.dialect()
-    with blaming(field):
-        texts = await call.decode(partial(dialect.render_around_pictures, chat, placeholder))
+    return (await call.tokenizer()).token_name(model.format.token)
+
+
+async def expand_pictures(
+    call: Context, field: str, prompt: Chat | str, files: Sequence[bytes], context: int | None
+) -> Expanded:
+    """A text has a placeholder for each file. What can be refused is, before one is decoded."""
+    placeholder, dialect = await placeholder_of(call, field), await call.dialect()
+    format, size = call.card[ChatImageInput].format, call.card[ChatImageInput].preprocessing
+    if isinstance(prompt, Chat):
+        with blaming(field):
+            texts = await call.decode(partial(dialect.render_around_pictures, prompt, placeholder))
+    elif (found := prompt.count(placeholder)) == len(files):
+        texts = prompt.split(placeholder)
+    else:
+        raise InvalidField(field, f"has {placeholder} {found} times, for {len(files)} pictures")
     count = await call.decode(partial(_count_tiles, files, size))
     if context is not None and (tokens := count * format.tokens_per_tile) >= context:
         raise ContextLengthExceeded(
@@ -66,7 +75,7 @@ async def expand_pictures(
             tiles.append(Tile(place, place + format.tokens_per_tile, digest, pixels))
             place += format.tokens_per_tile
         place += text.count(placeholder)
-    return ExpandedChat("".join(pieces), format.token, place, tiles)
+    return Expanded("".join(pieces), len(files), format.token, place, tiles)
 
 
 def _count_tiles(files: Sequence[bytes], preprocessing: Preprocessing) -> int:

@@ -1,7 +1,7 @@
 """A text, a chat or token ids, into what the engine starts from: tokens, and perhaps a grammar."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from quant.inputs.tokenizer import Tokenizer
@@ -11,11 +11,17 @@ from serve.engines.messages import Tile
 from serve.errors import InvalidArgument
 from serve.tasks.chat.formats import Syntax
 from serve.tasks.chat.grammar import answer_grammar, check_each
-from serve.tasks.chat.request import Chat
+from serve.tasks.chat.request import MAX_PICTURES, Chat, Message
 from serve.tasks.constraints import Constraint
 from serve.tasks.context import Context
-from serve.tasks.pictures import expand_pictures
-from serve.tasks.validation import ContextLengthExceeded, InvalidField, blaming, check_token_ids
+from serve.tasks.pictures import Expanded, expand_pictures, placeholder_of
+from serve.tasks.validation import (
+    ContextLengthExceeded,
+    InvalidField,
+    blaming,
+    check_count,
+    check_token_ids,
+)
 
 _TOKEN_BYTES = 40
 # Ordinary text has fewer characters in a token than this.
@@ -30,6 +36,13 @@ class Input:
     field: str  # What errors call it.
     value: str | Chat | Sequence[int]
     add_special_tokens: bool | None = None
+    # For a text that has a placeholder for each. One that has none is a user's message after them.
+    pictures: Sequence[bytes] = ()
+
+    def __post_init__(self) -> None:
+        check_count(self.field, len(self.pictures), "pictures", MAX_PICTURES)
+        if self.pictures and not isinstance(self.value, str):
+            raise InvalidField(self.field, "must be a text, to have pictures beside it")
 
     def wants_special_tokens(self, card: Card, text: str) -> bool:
         """By default a text gets them, such as BOS. A chat's template writes them itself, but a
@@ -53,18 +66,16 @@ class Prompt:
 
 async def prepare(call: Context, input: Input, constraint: Constraint | None = None) -> Prompt:
     """Token ids that the model can take, and a grammar that compiles."""
-    limits, tokenizer, value = call.card[TextInput], await call.tokenizer(), input.value
-    dialect = await call.dialect()
+    limits, tokenizer, dialect = call.card[TextInput], await call.tokenizer(), await call.dialect()
     await reserve_for_template(call, input)
-    expanded, num_pictures = None, 0
-    if isinstance(value, Chat):
-        expanded = await expand_pictures(call, input.field, value, limits.max_context)
-        num_pictures = len(value.pictures)
+    input, expanded = await with_pictures(call, input, limits.max_context)
+    value = input.value
 
     def encode(value: str | Chat) -> tuple[Sequence[int], Syntax | None]:
         with blaming(input.field):
             if isinstance(value, str):
-                return _encode(input, value, tokenizer, call.card), None
+                text = expanded.text if expanded else value
+                return _encode(input, text, tokenizer, call.card), None
             text = expanded.text if expanded else dialect.render(value)
             syntax = dialect.syntax(value, text, is_structured=constraint is not None)
             return _encode(input, text, tokenizer, call.card), syntax
@@ -79,7 +90,21 @@ async def prepare(call: Context, input: Input, constraint: Constraint | None = N
     grammar = None
     if constraint or (syntax and syntax.enforces_calls):
         grammar = await call.compile(partial(_grammar, constraint, syntax))
-    return Prompt(list(tokens), grammar, syntax, tiles, num_pictures)
+    return Prompt(list(tokens), grammar, syntax, tiles, expanded.num_pictures if expanded else 0)
+
+
+async def with_pictures(
+    call: Context, input: Input, context: int | None = None
+) -> tuple[Input, Expanded | None]:
+    """The input as it is to be read, and its expanded text if it has pictures."""
+    field, value = input.field, input.value
+    if isinstance(value, str) and input.pictures and await placeholder_of(call, field) not in value:
+        value = Chat([Message("user", [*input.pictures, value])])
+        input = replace(input, value=value, pictures=())
+    files = value.pictures if isinstance(value, Chat) else input.pictures
+    if not (files and isinstance(value, str | Chat)):
+        return input, None
+    return input, await expand_pictures(call, field, value, files, context)
 
 
 async def reserve_for_template(call: Context, input: Input) -> None:

@@ -6,8 +6,7 @@ from functools import partial
 from serve.engines.cards import TextInput
 from serve.tasks.chat.request import Chat
 from serve.tasks.context import Context
-from serve.tasks.pictures import expand_pictures
-from serve.tasks.prompts import Input, reserve_for_template
+from serve.tasks.prompts import Input, reserve_for_template, with_pictures
 from serve.tasks.validation import blaming, check_token_ids
 
 # What the tokenizer takes while it works, for each byte of a text or each token.
@@ -16,12 +15,11 @@ _WORK_BYTES = 128
 
 async def tokenize(call: Context, input: Input) -> list[int]:
     """The tokens that the model would get for this prompt."""
-    tokenizer, text = await call.tokenizer(), input.value
     await reserve_for_template(call, input)
+    input, expanded = await with_pictures(call, input)
+    tokenizer, text = await call.tokenizer(), expanded.text if expanded else input.value
     with blaming(input.field):
-        if isinstance(text, Chat) and (expanded := await expand_pictures(call, input.field, text)):
-            text = expanded.text
-        elif isinstance(text, Chat):
+        if isinstance(text, Chat):
             text = await call.decode(partial((await call.dialect()).render, text))
         if not isinstance(text, str):
             call.reserve(size=_WORK_BYTES * len(text), what="its tokens")

@@ -75,15 +75,15 @@ def engine_for(folder, cache_dir, **settings):
     return warmed(cache_dir, source=str(folder), **EAGER | settings)[0]
 
 
-def run_task(task, card, chat, max_bytes=1 << 30):
+def run_task(task, card, chat, max_bytes=1 << 30, pictures=()):
     """As a frontend would, for messages that are (role, parts)."""
-    if not isinstance(chat, Chat):
+    if not isinstance(chat, Chat | str):
         chat = Chat([Message(*each) for each in chat])
     settings = ModelSettings(name="model", source="model")
     model = SimpleNamespace(name="model", card=card, settings=settings)
     series = RequestMetrics(CollectorRegistry()).of("model")
     call = Call("id", model, Preprocessor(model), Admission("model", max_bytes, series), series)
-    return asyncio.run(task(call, Input("messages", chat)))
+    return asyncio.run(task(call, Input("messages", chat, pictures=pictures)))
 
 
 def asking(engine, id, messages, **sampling):
@@ -210,6 +210,16 @@ def test_a_placeholder_that_a_user_writes_stays_text(engine):
 def test_a_bad_chat_is_refused(compiled, messages, cause):
     with pytest.raises(InvalidArgument, match=cause):
         run_task(prepare, compiled[0].card, messages)
+
+
+def test_a_text_has_a_placeholder_for_each_picture_or_is_a_question_about_them(folders, cache_dir):
+    card = engine_for(folders["llava"], cache_dir).card
+    wanted = run_task(prepare, card, [("user", [CAT, DOG, "Why?"])])
+    for text in "Why?", "user:<image><image>Why?<|end|>assistant:":
+        prompt = run_task(prepare, card, text, pictures=[CAT, DOG])
+        assert (prompt.tokens, prompt.tiles) == (wanted.tokens, wanted.tiles)
+    with pytest.raises(InvalidArgument, match="has <image> 1 times, for 2 pictures"):
+        run_task(prepare, card, "<image>", pictures=[CAT, DOG])
 
 
 def test_tiles_count_against_the_queues_bytes(compiled):
