@@ -12,6 +12,7 @@ import trustme
 import yaml
 
 from serve.client import Client, Tls
+from tests import tiny_encoders, tiny_vlm
 from tests.serve.frontend.helpers import ADMIN_KEY, KEY, TIMEOUT, http
 from tests.servers import Metrics, Server, start_server
 
@@ -117,6 +118,35 @@ def guarded(tmp_path_factory, tiny_llama, cache_dir):
 
 
 @pytest.fixture(scope="session")
+def stack(tmp_path_factory):
+    """A server with a model for each job of retrieval. Each is in `folder`, under its name."""
+    folder = tmp_path_factory.mktemp("stack")
+    models = [
+        tiny_encoders.encoder(folder / "embedder"),
+        tiny_encoders.encoder(folder / "reranker", labels=1),
+        tiny_encoders.encoder(folder / "classifier", labels=3),
+        tiny_encoders.dual(folder / "clip"),
+        tiny_vlm.smolvlm(folder / "smolvlm"),
+    ]
+    flags = "--backend=native", "--scheme=none", "--warm=none", "--on-unwarmed=eager"
+    with start_server(*models, *flags) as server:
+        server.folder = folder
+        yield server
+
+
+@pytest.fixture(scope="session")
+def stack_client(stack):
+    with Client(stack.address, timeout=TIMEOUT) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def stack_api(stack):
+    with _openai(stack) as api:
+        yield api
+
+
+@pytest.fixture(scope="session")
 def client(server):
     with Client(server.address, timeout=TIMEOUT) as client:
         yield client
@@ -124,9 +154,13 @@ def client(server):
 
 @pytest.fixture(scope="session")
 def api(server):
-    url = f"{server.http_url}/v1"
-    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=TIMEOUT) as api:
+    with _openai(server) as api:
         yield api
+
+
+def _openai(server):
+    url = f"{server.http_url}/v1"
+    return openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=TIMEOUT)
 
 
 @pytest.fixture(scope="session")
