@@ -41,6 +41,7 @@ def test_the_chart_names_this_release_of_the_server():
         ({"models": [{"name": "no-source"}]}, "source"),
         ({"settings": {"port": 9000}}, "port"),
         ({"settings": {"api_keys": "in a ConfigMap"}}, "api_keys"),
+        ({"settings": {"image_hosts": ["https://example.com"]}}, "image_hosts"),
         ({"secrets": {"apiKeys": {"value": ""}}}, "apiKeys"),
         ({"secrets": {"apiKeys": {"from": {"name": "keys"}}}}, "key"),
         ({"cluster": {"worker": {"resources": {"limits": {"cpu": None}}}}}, "cpu"),
@@ -58,7 +59,8 @@ def test_bad_values_are_refused_by_name(values, named):
 def test_the_server_reads_the_values_as_they_were_given(mode, tmp_path):
     template = "{% for m in messages %}\n  {{ m.content }}: #$(HOME)\n{% endfor %}"
     model = {"name": "a: b", "source": "org/model", "chat_template": template, "kv_cache": 1 << 31}
-    values = {"mode": mode, "gpus": 1, "models": [model], "settings": {"prefix_cache": False}}
+    given = {"prefix_cache": False, "image_hosts": ["*.example.com", "[::1]:9000"]}
+    values = {"mode": mode, "gpus": 1, "models": [model], "settings": given}
     release = render(values)
     file = tmp_path / "warmserve.yaml"
     file.write_text(release.one("ConfigMap")["data"]["warmserve.yaml"])
@@ -69,6 +71,7 @@ def test_the_server_reads_the_values_as_they_were_given(mode, tmp_path):
     assert {key: getattr(settings, key) for key in model} == model
     assert (settings.device, settings.prefix_cache) == ("cuda", False)
     assert config.server.max_connection_age == 120
+    assert list(config.server.image_hosts) == given["image_hosts"]
     pod = release.pods["server"]["spec"]
     unlisting = int(pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] > unlisting + config.server.grace_period
