@@ -35,7 +35,7 @@ class TowerConfig:
     def read(cls, source: Source) -> Self | None:
         """None if the model takes no pictures."""
         family = source.tower_family
-        return family and family.read_config(source)
+        return family.read_config(source) if family else None
 
     @property
     def in_width(self) -> int:
@@ -78,7 +78,8 @@ class FeedForward(Attention):
 def tower_layers(config: VisionConfig, parts: Parts) -> list[list[nn.Module]]:
     """The modules that make each hidden state from the one before it, or from the pixels."""
     blocks = [Block(config, parts, index, config.tokens) for index in range(config.num_layers)]
-    return [[Stem(config, parts)], *([Attention(each), FeedForward(each)] for each in blocks)]
+    halves: list[list[nn.Module]] = [[Attention(each), FeedForward(each)] for each in blocks]
+    return [[Stem(config, parts)], *halves]
 
 
 class Connector(nn.Module):

@@ -44,7 +44,9 @@ class Tower:
         runtime = self.model.runtime
         bits = SCHEMES[outside_blocks(runtime.scheme)].weight.bits
         bits = min(bits, torch.finfo(runtime.backend.dtype).bits)
-        return self.config.num_weights * bits // 8 + KEPT_FEATURE_BYTES * bool(self.num_kept_tiles)
+        return int(self.config.num_weights * bits) // 8 + KEPT_FEATURE_BYTES * bool(
+            self.num_kept_tiles
+        )
 
     def input(self, files: TokenizerFiles) -> ChatImageInput:
         """Raises ModelError unless a prompt can hold its pictures."""

@@ -82,7 +82,8 @@ def run_task(task, card, chat, max_bytes=1 << 30, pictures=()):
     settings = ModelSettings(name="model", source="model")
     model = SimpleNamespace(name="model", card=card, settings=settings)
     series = RequestMetrics(CollectorRegistry()).of("model")
-    call = Call("id", model, Preprocessor(model), Admission("model", max_bytes, series), series)
+    admission = Admission("model", max_bytes, series)
+    call = Call("id", model, Preprocessor(model), admission, series, image_fetcher=None)
     return asyncio.run(task(call, Input("messages", chat, pictures=pictures)))
 
 
