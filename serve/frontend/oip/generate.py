@@ -18,7 +18,7 @@ from serve.frontend.oip.messages import InferReply, InferRequest
 from serve.frontend.oip.pictures import read_pictures
 from serve.frontend.oip.tensors import Port, Signature
 from serve.tasks.chat.parser import Part
-from serve.tasks.chat.request import MAX_PICTURES, Chat, Message
+from serve.tasks.chat.request import MAX_PICTURES
 from serve.tasks.constraints import ConstraintFields
 from serve.tasks.generate import Generation, generations
 from serve.tasks.prompts import Input, prepare
@@ -85,10 +85,8 @@ async def generate(
     opening = "" if exclude_prompt else prompt
 
     call.reserve(size=4 * (len(prompt) + parameters.n * len(opening)), what="its prompt")
-    given: str | Chat = prompt
-    if pictures := await read_pictures(call, inputs):
-        given = Chat([Message("user", [*pictures, prompt])])
-    prepared = await prepare(call, Input("text_input", given), parameters.constraint())
+    given = Input("text_input", prompt, pictures=await read_pictures(call, inputs))
+    prepared = await prepare(call, given, parameters.constraint())
     choices = generations(call, prepared, parameters, parameters.n)
     texts = _Texts(call, choices, await call.tokenizer(), wanted, opening)
     return await texts.run(send_part)

@@ -49,7 +49,7 @@ def test_a_chat_has_transformers_tokens_and_sees_its_pictures(stack, stack_api):
     assert (response.output_text, response.usage.input_tokens) == (text, len(wanted))
 
 
-def test_the_open_inference_protocol_takes_pictures_before_the_text(stack, stack_api):
+def test_the_open_inference_protocol_takes_pictures_with_a_question_or_a_prompt(stack, stack_api):
     reply = chat(stack_api, [("user", [CAT, DOG, "What?"])])
     wanted = reply.choices[0].message.content, reply.usage.prompt_tokens
     options = {"max_tokens": 8, "ignore_eos": True}
@@ -60,8 +60,9 @@ def test_the_open_inference_protocol_takes_pictures_before_the_text(stack, stack
     assert (result.as_numpy("text_output")[0].decode(), tokens) == wanted
 
     body = inputs | options | {"image": [data_url(CAT), base64.b64encode(DOG).decode()]}
-    _, reply = post(stack, "/v2/models/smolvlm/generate", body)
-    assert (reply["text_output"], reply["prompt_tokens"]) == wanted
+    for text in "What?", "user:<image><image>What?<|end|>assistant:":
+        _, reply = post(stack, "/v2/models/smolvlm/generate", body | {"text_input": text})
+        assert (reply["text_output"], reply["prompt_tokens"]) == wanted
 
 
 @pytest.mark.parametrize(
