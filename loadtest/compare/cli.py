@@ -26,6 +26,7 @@ app = typer.Typer(
 VIT, SMOL = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MS_MARCO, SIGLIP = "cross-encoder/ms-marco-MiniLM-L6-v2", "google/siglip-base-patch16-224"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MOST_PICTURES = 500
 
 ModelId = Annotated[str, typer.Argument(help="A hub id or a folder.")]
@@ -126,6 +127,17 @@ def zero_shot(
         names = read_sentences(labels).texts if labels else map(_label, find_pictures(images))
         pictures = read_pictures(images)[: sample or MOST_PICTURES]
         encoders.zero_shot(board, model, scheme.value, pictures, list(dict.fromkeys(names)))
+
+
+@app.command()
+def pictures(
+    model: ModelId = SMOLVLM, images: Images = None, rounds: Rounds = 3, json: Json = None
+) -> None:
+    """A chat's first token about a picture, beside transformers float32."""
+    with _scoreboard(rounds, json, "transformers") as board:
+        from loadtest.compare.pictures import compare
+
+        compare(board, model, _pictures(images))
 
 
 @app.command()
