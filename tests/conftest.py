@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests import tiny
+from tests import tiny, tiny_encoders, tiny_vlm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -41,4 +41,23 @@ def server(tiny_vit, tiny_llama):
     with start_server(
         tiny_vit, tiny_llama, "--backend=native", "--image-hosts=127.0.0.1"
     ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory):
+    """A server with a model for each job of retrieval. Each is in `folder`, under its name."""
+    from tests.servers import start_server
+
+    folder = tmp_path_factory.mktemp("stack")
+    models = [
+        tiny_encoders.encoder(folder / "embedder"),
+        tiny_encoders.encoder(folder / "reranker", labels=1),
+        tiny_encoders.encoder(folder / "classifier", labels=3),
+        tiny_encoders.dual(folder / "clip"),
+        tiny_vlm.smolvlm(folder / "smolvlm"),
+    ]
+    flags = "--backend=native", "--scheme=none", "--warm=none", "--on-unwarmed=eager"
+    with start_server(*models, *flags) as server:
+        server.folder = folder
         yield server

@@ -90,14 +90,17 @@ def _find_header(text: str) -> tuple[int, str, list[str]] | None:
     """The number of lines above the row that names a column of prompts, its delimiter and cells."""
     if _LIKE_JSON.match(text):
         return None
-    names = set(map(plain_name, _TEXT_KEYS))
     for index, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]):
         # In a table of one column, no character parts cells.
         delimiter = max(("\0", *_DELIMITERS), key=line.count)
         header = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter))
-        if not names.isdisjoint(map(plain_name, header)):
+        if names_prompts(header):
             return index, delimiter, header
     return None
+
+
+def names_prompts(header: list[str]) -> bool:
+    return not set(map(plain_name, _TEXT_KEYS)).isdisjoint(map(plain_name, header))
 
 
 def _from_json(path: Path, text: str) -> list[Prompt]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadtest.errors import LoadTestError
-from loadtest.inputs.prompts import read_prompts
-from loadtest.inputs.text import LineError, plain_name, read_text
+from loadtest.inputs.prompts import names_prompts, read_prompts
+from loadtest.inputs.text import LineError, read_text
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,20 @@ def read_pairs(path: Path) -> Sentences | None:
     if path.suffix.lower() not in (".csv", ".tsv"):
         return None
     text = read_text(path)
-    for delimiter in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter)
-        try:
-            rows = [(reader.line_num, row) for row in reader if any(row)]
-        except csv.Error:
-            continue
-        header = rows.pop(0)[1] if rows and _score(rows[0][1]) is None else []
-        if "prompt" in map(plain_name, header):
-            return None
-        if rows and _score(rows[0][1]) is not None:
-            return _pairs(path, rows)
-    return None
+    readings = (_rows(text, delimiter) for delimiter in ",;\t")
+    rows = max(readings, key=lambda rows: sum(_score(row) is not None for _, row in rows))
+    header = rows.pop(0)[1] if rows and _score(rows[0][1]) is None else []
+    if names_prompts(header) or not rows or _score(rows[0][1]) is None:
+        return None
+    return _pairs(path, rows)
+
+
+def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
+    try:
+        return [(reader.line_num, row) for row in reader if any(row)]
+    except csv.Error:
+        return []
 
 
 def _pairs(path: Path, rows: list[tuple[int, list[str]]]) -> Sentences:

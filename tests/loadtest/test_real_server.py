@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from loadtest import runner, scrape
 from loadtest.cli import app
+from loadtest.errors import LoadTestError
 from loadtest.settings import RunSettings
 from quant.system import cpu_name
 
@@ -82,6 +83,78 @@ def test_pictures(server, protocol):
     stage = run(server, protocol, image_size="64x48")
     assert (stage.summary.requests, stage.summary.errors) == (6, {})
     assert 1 <= stage.activity.mean_batch_size <= 3
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "oip", "openai"])
+@pytest.mark.parametrize(
+    ("model", "settings", "tokens"),
+    [
+        ("embedder", {"batch": 3}, 3 * 5),
+        ("classifier", {}, 5),
+        ("reranker", {}, 16 * 9),
+        ("clip", {"task": "embed", "batch": 2}, 2 * 9),
+    ],
+)
+def test_encoders_read_the_users_texts(stack, protocol, model, settings, tokens, tmp_path):
+    (file := tmp_path / "pairs.csv").write_text("the cat sat,the cat sat,5\n")
+    before = stack.metrics().total("prompt_tokens_total", model=model)
+    stage = run(stack, protocol, model=model, prompts=file, **settings)
+    assert (stage.summary.requests, stage.summary.errors) == (6, {})
+    assert stack.metrics().total("prompt_tokens_total", model=model) - before == 6 * tokens
+    if protocol != "oip":
+        assert {sample.reply.prompt_tokens for sample in stage.recording.samples} == {tokens}
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "oip", "openai"])
+@pytest.mark.parametrize(
+    ("settings", "labels"), [({"task": "classify"}, 16), ({"labels": "a,b"}, 2)]
+)
+def test_zero_shot(stack, protocol, settings, labels):
+    def looked_up():
+        names = ("label_cache_hits_total", "label_cache_misses_total")
+        return sum(stack.metrics().total(name, model="clip") for name in names)
+
+    before = looked_up()
+    stage = run(stack, protocol, image_size=32, batch=2, **settings)
+    assert (stage.summary.errors, looked_up() - before) == ({}, 6 * labels)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "oip", "openai"])
+def test_chat_with_pictures(stack, protocol):
+    def prompt_tokens(count):
+        stage = run(
+            stack, protocol, chat_images=count, image_size=32, output_tokens=2, prompt_tokens=1
+        )
+        assert stage.summary.errors == {}
+        return [sample.reply.prompt_tokens for sample in stage.recording.samples]
+
+    assert max(prompt_tokens(1)) < min(prompt_tokens(2))
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "openai"])
+def test_each_model_gets_its_own_task(stack, protocol):
+    settings = {"prompt_tokens": 3, "image_size": 32, "concurrency": 1, "requests": 1}
+    results = asyncio.run(runner.run(RunSettings(target=url(stack, protocol), **settings)))
+    assert not results.failures
+    assert {s.model: (s.kind, s.task) for s in results.series if s.model != "clip"} == {
+        "embedder": ("encoder", "embed"),
+        "reranker": ("encoder", "rerank"),
+        "classifier": ("encoder", "classify"),
+        "smolvlm": ("text", "generate"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"task": "rerank"}, "embedder can only embed"),
+        ({"output_tokens": 3}, "for a text model, but embedder is an encoder model"),
+        ({"model": "classifier", "labels": "a"}, "classifier is no zero-shot model"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_named(stack, settings, message):
+    with pytest.raises(LoadTestError, match=message):
+        run(stack, "grpc", **{"model": "embedder", **settings})
 
 
 def test_the_command_finds_every_model_and_the_metrics(server):

@@ -69,3 +69,9 @@ def test_a_free_tensor_shape_must_be_given():
         workloads.random_tensors(inputs, {})
     tensors = next(workloads.random_tensors(inputs, {"ids": (1, 5)})).tensors
     assert [(t.dtype, t.shape) for t in tensors.values()] == [("f2", (1, 3, 8)), ("i8", (1, 5))]
+
+
+def test_unseen_pictures_differ_in_every_part():
+    pictures = workloads.unseen(workloads.synthetic_pictures(64, 64, count=1))
+    decoded = [np.asarray(Image.open(io.BytesIO(next(pictures)))) for _ in range(20)]
+    assert len({each[-16:, -16:].tobytes() for each in decoded}) == 20

@@ -12,7 +12,6 @@ import trustme
 import yaml
 
 from serve.client import Client, Tls
-from tests import tiny_encoders, tiny_vlm
 from tests.serve.frontend.helpers import ADMIN_KEY, KEY, TIMEOUT, http
 from tests.servers import Metrics, Server, start_server
 
@@ -115,23 +114,6 @@ def guarded(tmp_path_factory, tiny_llama, cache_dir):
     with start_server("--config", folder / "config.yaml", "--cache-dir", cache_dir) as server:
         files = (str(folder / name) for name in ("ca.pem", "client.pem", "client.key"))
         yield Guarded(server, Tls(*files))
-
-
-@pytest.fixture(scope="session")
-def stack(tmp_path_factory):
-    """A server with a model for each job of retrieval. Each is in `folder`, under its name."""
-    folder = tmp_path_factory.mktemp("stack")
-    models = [
-        tiny_encoders.encoder(folder / "embedder"),
-        tiny_encoders.encoder(folder / "reranker", labels=1),
-        tiny_encoders.encoder(folder / "classifier", labels=3),
-        tiny_encoders.dual(folder / "clip"),
-        tiny_vlm.smolvlm(folder / "smolvlm"),
-    ]
-    flags = "--backend=native", "--scheme=none", "--warm=none", "--on-unwarmed=eager"
-    with start_server(*models, *flags) as server:
-        server.folder = folder
-        yield server
 
 
 @pytest.fixture(scope="session")

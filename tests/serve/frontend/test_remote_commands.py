@@ -4,22 +4,29 @@ import json
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
 
 from serve.cli import app, output
 from serve.errors import InvalidArgument
-from tests.serve.frontend.helpers import ADMIN_KEY, CHAT, picture
+from tests.serve.frontend.helpers import ADMIN_KEY, CHAT, data_url, picture
+
+
+def invoke(server, *arguments, **options):
+    arguments = [*map(str, arguments), "--server", server.address]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False, **options)
 
 
 @pytest.fixture
 def run(server):
-    def run(*arguments, **options):
-        arguments = [*map(str, arguments), "--server", server.address]
-        return CliRunner().invoke(app, arguments, catch_exceptions=False, **options)
+    return partial(invoke, server)
 
-    return run
+
+@pytest.fixture
+def ask(stack):
+    return partial(invoke, stack)
 
 
 @pytest.fixture
@@ -68,6 +75,68 @@ def test_json_has_the_numbers_of_the_api(run, client, file):
     assert embedded["values"] == client.embed(file, normalize=True).embeddings[0].values
     name, values = run("embed", file).stdout.split("\t")
     assert (name, len(values.split())) == (str(file), len(embedded["values"]))
+
+
+def test_texts_come_from_arguments_flags_and_the_input(ask, stack_client):
+    texts = ["a cat", "a\tdog", *(f"mat {n}" for n in range(70))]
+    flags = "--model=embedder", "--dimensions=8", "--prompt-name=query", "--texts=-"
+    arguments = "embed", texts[0], "--text", texts[1], *flags
+    piped = "\r\n".join(texts[2:]).encode("utf-16")
+    results = json.loads(ask(*arguments, "--json", input=piped).stdout)["results"]
+    wanted = stack_client.embed(texts=texts, model="embedder", dimensions=8, prompt_name="query")
+    assert [each["text"] for each in results] == texts
+    assert [each["values"] for each in results] == [each.values for each in wanted.embeddings]
+    name, values = ask(*arguments, input=piped).stdout.splitlines()[1].split("\t")
+    assert (name, len(values.split())) == ("a dog", 8)
+
+
+def test_a_files_name_is_not_taken_for_a_text(ask, file):
+    with pytest.raises(InvalidArgument, match="is a path, and the model takes only texts"):
+        ask("embed", file, "--model=embedder")
+
+
+@pytest.mark.parametrize("command", [["classify", "--model=classifier"], ["rerank", "cat"]])
+def test_a_refused_text_leaves_the_others(ask, command):
+    result = ask(*command, "a cat", "dog " * 200, "a mat", "--no-truncate", "--json")
+    results = json.loads(result.stdout)["results"]
+    assert {each.get("text") or each["document"] for each in results} == {"a cat", "a mat"}
+    assert result.stderr.startswith("dog dog") and "more than 128 tokens" in result.stderr
+    assert result.exit_code == 1
+
+
+def test_classify_takes_labels(ask, stack_client, file):
+    flags = "--labels", "cat, dog", "--label", "a, b", "--hypothesis-template", "a {}"
+    (result,) = json.loads(ask("classify", file, "--model=clip", *flags, "--json").stdout)[
+        "results"
+    ]
+    options = {"labels": ["cat", "dog", "a, b"], "hypothesis_template": "a {}"}
+    wanted = stack_client.classify(file, model="clip", **options).results[0]
+    assert result["predictions"] == output.plain(wanted.predictions)
+
+
+def test_rerank_orders_more_documents_than_a_request_holds(ask, stack_client):
+    documents = [f"cat {n}" for n in range(150)]
+    result = ask("rerank", "a dog", "--texts=-", "--top-n=3", input="\n".join(documents))
+    wanted = stack_client.rerank("a dog", documents, top_n=3).results
+    lines = [f"{each.relevance_score:.6g}\t{documents[each.index]}" for each in wanted]
+    assert result.stdout.splitlines() == lines
+
+
+def test_generate_takes_pictures(ask, stack_client, file):
+    flags = "--image", file, "--image", data_url(picture(1)), "--max-tokens=4", "--json"
+    reply = json.loads(ask("generate", "What?", *flags).stdout)
+    messages = [{"role": "user", "content": [file, picture(1), "What?"]}]
+    wanted = stack_client.generate(messages, max_tokens=4)
+    assert reply["tokens"] == wanted.tokens
+    assert reply["usage"]["prompt_tokens"] == wanted.usage.prompt_tokens
+    with pytest.raises(InvalidArgument, match=r"absent\.png': No such file"):
+        ask("generate", "What?", "--image", "absent.png")
+
+
+def test_status_says_what_an_encoder_takes(ask):
+    table = ask("status").stdout
+    assert "embed in 48 dimensions; takes text of up to 128 tokens; prompts: query" in table
+    assert "classify zero-shot" in table
 
 
 def test_generate_chats_unless_raw(run, client):
