@@ -58,7 +58,8 @@ def _clip(backend: Tokenizer, stored: Tokenizer, settings: Settings) -> None:
 
 def _siglip(backend: Tokenizer, stored: Tokenizer, settings: Settings) -> None:
     """It drops all ASCII punctuation. The published tokenizer.json keeps some."""
-    lower = [normalizers.Lowercase()] if settings.get("do_lower_case", True) else []
+    final_sigma = normalizers.Replace(Regex(r"(?<=\p{Cased})Σ(?!\p{Cased})"), "ς")  # As Python's.
+    lower = [final_sigma, normalizers.Lowercase()] if settings.get("do_lower_case", True) else []
     punctuation = normalizers.Replace(Regex(f"[{re.escape(string.punctuation)}]"), "")
     spaces = normalizers.Replace(Regex(r"\s+"), " ")
     steps = [*lower, punctuation, spaces, *_character_maps(stored), spaces, normalizers.Strip()]

@@ -122,7 +122,7 @@ class TextEncoding:
                 pieces = [self._keep(text, size) for text in batch]
                 for text, ids in zip(batch, self._tokenizer.encode_all(pieces), strict=True):
                     if len(text) <= size or len(ids) >= enough:
-                        known[text] = self._keep(ids, enough)
+                        known[text] = ids
             pending, size = [text for text in pending if text not in known], 4 * size
         return known
 

@@ -56,6 +56,8 @@ def run(
         return
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server has its own handler.
+    # Requests are tokenized side by side already, and sharing out each one's texts costs more CPU.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.update(head_environment(settings.head_timeout))
     if (address := settings.ray_address) is not None:
         os.environ.update(client_environment())

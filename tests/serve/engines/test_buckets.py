@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve.engines.buckets import plan_splits, powers_of_two, to_warm
+from serve.engines.buckets import fill, plan_splits, powers_of_two, to_warm
 
 
 def test_buckets_are_powers_of_two_and_the_largest_batch():
@@ -32,3 +32,8 @@ def test_a_warm_size_that_is_no_bucket_stands_for_the_one_that_serves_it():
     assert to_warm("all", buckets) == [1, 2, 4, 8]
     assert to_warm("none", buckets) == []
     assert to_warm((256, 3, 4), buckets) == [4, 8]
+
+
+def test_a_batch_fills_by_weight_and_a_heavy_row_goes_alone():
+    spans = [(span.start, span.stop, weight) for span, weight in fill([3, 4, 20, 9, 1, 1], 10)]
+    assert spans == [(0, 2, 7), (2, 3, 20), (3, 5, 10), (5, 6, 1)]

@@ -192,6 +192,13 @@ class Matmul {
     const bool gated = layer_.gated;
     const int columns =
         std::min(layout_.panel_outputs, layer_.out_features - index * layout_.panel_outputs);
+    if (columns == kPanelWidth) {
+      const int64_t at = output_at(index, row);
+      if (!residual_) return write_whole<kActivation, false>(panel, row, count, sums, at);
+      if (kActivation == Activation::kNone) {
+        return write_whole<Activation::kNone, true>(panel, row, count, sums, at);
+      }
+    }
     for (int r = 0; r < count; ++r) {
       const float scale = scales_[row + r];
       const auto value = [&](int v) {
@@ -208,6 +215,24 @@ class Matmul {
         if (residual) out += load(residual + v * kLanes, left);
         store(y + v * kLanes, out, left);
       }
+    }
+  }
+
+  // The same for the commonest panels, which are full and have no gates. With no branch between
+  // them, the activations' long chains of dependent instructions overlap.
+  template <Activation kActivation, bool kResidual>
+  [[gnu::noinline]] void write_whole(const Panel& panel, int row, int count, const Sums* sums,
+                                     int64_t at) const {
+    const int64_t stride = layer_.out_features;
+    const float *scales = scales_ + row, *residual = kResidual ? residual_ + at : nullptr;
+    float* __restrict y = y_ + at;
+    for (int r = 0; r < count; ++r) {
+      Floats out[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        out[v] = activate<kActivation>(fma(sums[r][v], panel.scale[v] * scales[r], panel.bias[v]));
+        if constexpr (kResidual) out[v] += load(residual + r * stride + v * kLanes);
+      }
+      UNROLL for (int v = 0; v < kTileVectors; ++v) store(y + r * stride + v * kLanes, out[v]);
     }
   }
 
