@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 
 # A stream that has lost more replicas than this may be what kills them.
 MAX_RESUMES = 2
+# A message takes no more requests once it has this much of their pictures. It is copied whole, and
+# after a failover every stream comes at once.
+MESSAGE_TILE_BYTES = 16 << 20
 
 
 class _Stream:
@@ -98,11 +101,20 @@ class _Channel:
         """One call at a time, so that a cancellation cannot overtake its request."""
         try:
             while self._requests or self._cancels:
-                changes = SubmitStreams(self._session, list(self._requests.values()), self._cancels)
-                self._requests, self._cancels = {}, []
+                changes = SubmitStreams(self._session, self._take_requests(), self._cancels)
+                self._cancels = []
                 await self._link.call(changes)
         except ReplicaLost:
             self._break()
+
+    def _take_requests(self) -> list[TextRequest]:
+        taken, size = [], 0
+        for id in list(self._requests):
+            taken.append(self._requests.pop(id))
+            size += sum(tile.pixels.nbytes for tile in taken[-1].tiles)
+            if size >= MESSAGE_TILE_BYTES:
+                break
+        return taken
 
     async def _poll(self) -> None:
         try:

@@ -13,6 +13,7 @@ import pytest
 from loadtest.chaos import FAULTS, Experiment
 from serve.client import Client
 from serve.errors import FailedPrecondition, Unavailable
+from tests import tiny_vlm
 from tests.servers import scrape, start_server, wait_for
 
 LONG = {"model": "llama", "max_tokens": 400, "ignore_eos": True}
@@ -90,7 +91,8 @@ def assert_streams_survive(frontend, client, prompt, **options):
     assert re.fullmatch(r"\[((123|456|789),)+\d*", "".join(expected[-1].text.split()))
 
     def kill():
-        for replica in next(m for m in client.status().models if m.kind == "text").replicas:
+        models = client.status().models
+        for replica in next(m for m in models if m.name == options.get("model", m.name)).replicas:
             os.kill(replica.pid, signal.SIGKILL)
 
     def read(sampling, begun):
@@ -117,6 +119,21 @@ def test_streams_go_on_from_the_tokens_already_sent(experiment):
     wait_for(lambda: all(len(m.replicas) == m.replicas_wanted for m in experiment.models()), "one")
     frontend, client = experiment.frontends[0], experiment.clients[0]
     assert_streams_survive(frontend, client, "Once", prompt_logprobs=0, **LONG)
+
+
+def test_a_stream_about_a_picture_goes_on_too(experiment, tmp_path):
+    frontend, client = experiment.frontends[1], experiment.clients[1]  # It sends tiles through Ray.
+    settings = {"replicas": 1, "warm": "none", "on_unwarmed": "eager", "kv_cache": "8MiB"}
+    client.load("smolvlm", tiny_vlm.smolvlm(tmp_path), **settings)
+    prompt = [{"role": "user", "content": [tiny_vlm.picture(), "What is this?"]}]
+    assert_streams_survive(
+        frontend, client, prompt, prompt_logprobs=0, **LONG | {"model": "smolvlm"}
+    )
+    assert total(experiment, "prompt_pictures_total", model="smolvlm") >= 6
+    # Each replica encoded the picture's ten tiles once, for all of its streams.
+    assert total(experiment, "tile_seconds_count", model="smolvlm") % 10 == 0
+    assert total(experiment, "tile_seconds_count", model="smolvlm") >= 20
+    client.unload("smolvlm")
 
 
 @pytest.mark.real
