@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from tests.serve.frontend.helpers import data_url, picture, post
+from tests.serve.frontend.helpers import CHAT, data_url, picture, post
 
 TEXTS = ["the cat sat on a mat", "a dog", "this is a photo of the cat, is this a dog?"]
 LONG = "the cat sat " * 30 + "on a mat " * 30
@@ -44,6 +44,8 @@ def test_every_model_is_listed_and_counts_tokens(stack, stack_api, embedder):
     assert reply["tokens"] == embedder.tokenizer(LONG).input_ids
     text = ask(stack, "/detokenize", model="embedder", tokens=reply["tokens"][1:4])["prompt"]
     assert text == "the cat sat"
+    status, reply = post(stack, "/tokenize", {"model": "embedder", "messages": CHAT})
+    assert (status, reply["error"]["param"]) == (400, "messages")
 
 
 def test_embeddings_are_sentence_transformers_in_either_encoding(stack, stack_api, embedder):

@@ -237,3 +237,24 @@ def test_damaged_tensors_in_json(server, path, data):
     status, reply = http(f"{server.http_url}/v2/models/{path}", body)
     assert status in (200, 400)
     assert reply.startswith(b'{"error":"') == (status != 200)
+
+
+URL = data_url(picture())
+OPTIONS = {"truncate": True, "truncate_prompt_tokens": 8, "truncation_direction": "left"}
+PARTS = [{"type": "image_url", "image_url": {"url": URL}}, {"type": "text", "text": "a"}]
+ROUTES = {
+    "v1/embeddings": {"model": "clip", "input": ["a", [5, 6], {"image": URL}], "dimensions": 2},
+    "v1/classify": {"model": "clip", "input": [["a", "b"]], "labels": ["a"], "top_k": 1} | OPTIONS,
+    "v1/rerank": {"query": "a", "documents": [{"text": "b"}], "top_n": 1, "max_tokens_per_doc": 1},
+    "tokenize": {"model": "smolvlm", "messages": [{"role": "user", "content": PARTS}]},
+    "v2/models/clip/generate": {"text": ["a"], "labels": ["b"], "hypothesis_template": "{}"},
+    "v2/models/reranker/generate": {"text": "a", "text_pair": ["b", "c"]} | OPTIONS,
+}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+@seeded(60)
+@given(data=st.data())
+def test_damaged_texts_labels_and_pictures(stack, path, data):
+    body = json.dumps(damaged(ROUTES[path], data.draw)).encode()
+    assert http(f"{stack.http_url}/{path}", body)[0] in (200, 400, 404)

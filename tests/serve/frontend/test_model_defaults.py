@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from serve.client import Client
-from serve.tasks.classify import _scores
+from serve.tasks.classify import class_scores
 from tests import tiny
 from tests.serve.frontend.helpers import CHAT, TIMEOUT, http, picture
 from tests.servers import start_server
@@ -90,6 +90,6 @@ def test_independent_labels_get_a_sigmoid(configured):
 @pytest.mark.filterwarnings("error")
 def test_extreme_logits_have_scores():
     logits = np.float32([-1000, 0, 1000])
-    assert _scores(logits, "sigmoid").tolist() == [0, 0.5, 1]
-    assert _scores(logits, "softmax").tolist() == [0, 0, 1]
-    assert _scores(logits, "none").tolist() == [-1000, 0, 1000]
+    assert class_scores(logits, "sigmoid").tolist() == [0, 0.5, 1]
+    assert class_scores(logits, "softmax").tolist() == [0, 0, 1]
+    assert class_scores(logits, "none").tolist() == [-1000, 0, 1000]
