@@ -5,6 +5,8 @@ import os
 import socket
 import ssl
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import aiohttp
 import grpc
@@ -92,7 +94,7 @@ def test_requests_at_work_are_never_closed_and_leave_room_for_probes():
         with Connection.of(request).busy():
             if request.method == "POST":
                 try:
-                    await read_json(request, Intake(1000))
+                    await read_json(request, SimpleNamespace(intake=Intake(1000), metrics=Mock()))
                 except ResourceExhausted:
                     return web.Response(status=429)
                 arrived.release()

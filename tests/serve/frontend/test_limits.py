@@ -84,7 +84,7 @@ def test_a_limit_that_falls_takes_nothing_from_an_admitted_request():
     series = RequestMetrics(CollectorRegistry()).of("llama")
     admission = Admission("llama", 100, series)
     model = SimpleNamespace(name="m", card=None)
-    large, small = (Call(id, model, None, admission, series) for id in ("large", "small"))
+    large, small = (Call(id, model, None, admission, series, None) for id in ("large", "small"))
     admission.max_requests = 5
     large.reserve(requests=4)
     small.reserve(requests=1)
