@@ -27,9 +27,7 @@ _TEXTS_IN_A_REQUEST = 64
 
 Arguments = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[FILE]...", help="Pictures or folders. For a model that takes none: texts."
-    ),
+    typer.Argument(metavar="FILE", help="Pictures or folders. For a model that takes none: texts."),
 ]
 Text = Annotated[list[str] | None, typer.Option(help="A text. Repeatable.")]
 Texts = Annotated[
@@ -116,7 +114,7 @@ def rerank(
     client: Client,
     query: Annotated[str, typer.Argument(help="What is searched for.")],
     documents: Annotated[
-        list[str] | None, typer.Argument(metavar="[DOCUMENT]...", help="Texts.")
+        list[str] | None, typer.Argument(metavar="DOCUMENT", help="Texts.")
     ] = None,
     texts: Texts = None,
     model: Model = "",
