@@ -347,6 +347,20 @@ def test_the_tower_keeps_to_a_streams_budget(
     assert (max(spent), sum(spent)) == (stages, 80)
 
 
+def test_a_short_prompt_passes_a_long_one_which_still_gets_tiles(engine, monkeypatch):
+    owners, finish = [], engine._scheduler.tiles.finish
+    long = asking(engine, "long", [("user", [CAT, DOG, picture(2)])], max_tokens=1)
+    short = asking(engine, "short", [("user", [picture(3, 90, 50)])], max_tokens=1)
+
+    def note(tile):
+        owners.append("s" if tile in short.tiles else "L")
+        finish(tile)
+
+    monkeypatch.setattr(engine._scheduler.tiles, "finish", note)
+    generate(engine, long, short)
+    assert "".join(owners) == "sssLsssLs" + "L" * 28
+
+
 def test_a_cancelled_or_failed_tile_disturbs_no_other(folders, cache_dir, engine):
     cat, dog = (asking(engine, id, [("user", [file])]) for id, file in [("cat", CAT), ("dog", DOG)])
     wanted = generate(engine, dog)[0]["dog"].tokens
