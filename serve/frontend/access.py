@@ -32,7 +32,7 @@ class Keys:
         if self._admin_key in self._api_keys:
             raise FailedPrecondition("admin_key is also one of api_keys. Give it its own value.")
 
-    def check(self, level: Level, authorization: str, from_page: bool = False) -> bool:
+    def check(self, level: Level, authorization: str, over_http: bool = False) -> bool:
         """Raises unless this `authorization` header reaches `level`. True for an admin."""
         if level is Level.PROBE:
             return False
@@ -46,12 +46,12 @@ class Keys:
             raise Unauthenticated(
                 "The key is wrong" if key else "This call needs a key: 'Authorization: Bearer KEY'"
             )
-        # Any page that a browser on this machine shows can post to loopback.
-        is_admin = self._admin_key is None and self._on_loopback and not from_page
+        # Loopback proves nothing of HTTP: it is where a proxy forwards to, and a web page can post.
+        is_admin = self._admin_key is None and self._on_loopback and not over_http
         if level is Level.ADMIN and not is_admin:
             if self._admin_key is not None:
                 raise PermissionDenied("This call needs the admin key")
-            why = "a web page made this one" if from_page else "the server is not bound to loopback"
+            why = "this one came over HTTP" if over_http else "the server is not bound to loopback"
             raise PermissionDenied(f"Admin calls are off: {why}, and there is no admin_key")
         return is_admin
 

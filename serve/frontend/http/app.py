@@ -40,7 +40,7 @@ def application(
             if settings.tls_client_ca and not request.get_extra_info("peercert"):
                 raise Unauthenticated("This call needs a client certificate")
             headers = request.headers
-            return keys.check(level, headers.get("Authorization", ""), "Origin" in headers)
+            return keys.check(level, headers.get("Authorization", ""), over_http=True)
         except ServeError as error:
             if request.path.startswith(("/v1/", "/v2", "/tokenize", "/detokenize", "/rerank")):
                 service.metrics.count("", protocol_of(request), error.code)

@@ -91,13 +91,12 @@ def test_http_needs_a_key_and_a_certificate(guarded, path, body):
 
 
 @pytest.mark.parametrize("change", ["load", "unload"])
-def test_changes_over_http_need_the_admin_key_and_never_come_from_a_page(guarded, server, change):
+def test_changes_over_http_need_the_admin_key_even_on_loopback(guarded, server, change):
     path = f"/v2/repository/models/absent/{change}"
     assert [guarded.http(path, {}, key)[0] for key in (None, KEY, ADMIN_KEY)] == [401, 403, 404]
-    assert http(server.http_url + path, {})[0] == 404
-    status, reply = http(server.http_url + path, {}, {"Origin": "https://example.com"})
+    status, reply = http(server.http_url + path, {})
     assert status == 403
-    assert "a web page" in json.loads(reply)["error"]
+    assert "there is no admin_key" in json.loads(reply)["error"]
 
 
 def test_a_malformed_header_does_not_put_its_key_in_the_log(guarded):

@@ -202,8 +202,11 @@ def test_a_users_module_behind_keys_and_limits(guarded):
     assert "70000" in generate([1, 70_000])["error"]
 
 
-def test_a_model_is_loaded_and_unloaded(rest, tiny_vit):
-    rest.load_model("team/twin", config=json.dumps({"source": str(tiny_vit), "replicas": 0}))
-    assert "team/twin" in [model["name"] for model in rest.get_model_repository_index()]
-    rest.unload_model("team/twin")
-    assert "team/twin" not in [model["name"] for model in rest.get_model_repository_index()]
+def test_a_model_is_loaded_and_unloaded(guarded, tiny_vit):
+    admin = {"Authorization": f"Bearer {ADMIN_KEY}"}
+    config = json.dumps({"source": str(tiny_vit), "replicas": 0})
+    with guarded.rest() as rest:
+        rest.load_model("team/twin", admin, config=config)
+        assert "team/twin" in [model["name"] for model in rest.get_model_repository_index(admin)]
+        rest.unload_model("team/twin", admin)
+        assert "team/twin" not in [each["name"] for each in rest.get_model_repository_index(admin)]
