@@ -20,8 +20,9 @@ namespace warmserve {
 namespace {
 
 constexpr int kWorthSharing = 1 << 16;     // Rows times bytes. Less is done before a worker wakes.
-constexpr int kBandRows = 18 * kTileRows;  // Rows in a task of the matmul, at most.
-constexpr int kStreamAhead = 4096;         // Bytes that a lone tile fetches ahead of itself.
+constexpr int kBandRows = 18 * kTileRows;  // Rows of a task, where panels are too few for these:
+constexpr int kTasksPerThread = 24;
+constexpr int kStreamAhead = 4096;  // Bytes that a lone tile fetches ahead of itself.
 // Longer inputs go in slices, so that the prepared rows stay in the cache.
 constexpr int kSliceRows = 512;
 
@@ -48,8 +49,10 @@ class Matmul {
         widens_(layer.format == Format::kW4A8 && tile_ != Tile::kInt4),
         tiles_(ceil_div(rows, tile_ == Tile::kMatrix ? kMatrixRows
                               : tile_ == Tile::kInt4 ? kInt4TileRows
-                                                     : kTileRows)) {
-    thread_local Scratch prepared, scales, interleaved;
+                                                     : kTileRows)),
+        lines_ahead_(
+            ceil_div(layout_.panel_bytes - sizeof(Panel), kCacheLine * advances() * passes())) {
+    thread_local Scratch prepared, scales, short_rows;
     const size_t values = size_t(rows) * layout_.depth;
     if (tile_ == Tile::kGroupScaled) {
       groups_ = prepared.reserve<ScaledGroup>(tiles_ * layout_.depth / kRotationGroup);
@@ -58,19 +61,20 @@ class Matmul {
     } else {
       floats_ = prepared.reserve<float>(values);
     }
-    scales_ = scales.reserve<float>(2 * rows);
+    scales_ = scales.reserve<float>(rows);
     // A lone tile waits for memory, and would not repay the pass that prepares a panel.
     if (kStripes && tile_ == Tile::kInt8 && tiles_ > 1) {
-      lanes_ = scales_ + rows;
-      interleaved_ = interleaved.reserve<uint8_t>(values);
+      short_rows_ = short_rows.reserve<uint8_t>(tiles_ * ShortRows::bytes(layout_.depth));
     }
   }
 
   void run(int threads) const {
-    const int bands = ceil_div(rows_, kBandRows);
     if (rows_ * layout_.panels * layout_.panel_bytes < kWorthSharing) threads = 1;
+    const int bands =
+        std::min(ceil_div(rows_, kBandRows), ceil_div(kTasksPerThread * threads, layout_.panels));
     parallel_for(tiles_, threads, [this](int tile) {
-      for (int row = first_row(tile); row < first_row(tile + 1); ++row) prepare(row, tile);
+      const int first = first_row(tile), count = first_row(tile + 1) - first;
+      for (int row = first; row < first + count; ++row) prepare(row, tile, first, count);
     });
     parallel_for(layout_.panels * bands, threads, [=, this](int task) {
       const int band = task % bands;
@@ -86,7 +90,12 @@ class Matmul {
     return groups_ + tile * (layout_.depth / kRotationGroup);
   }
 
-  void prepare(int row, int tile) const {
+  ShortRows short_rows_of(int tile) const {
+    return {short_rows_ + tile * ShortRows::bytes(layout_.depth), layout_.depth};
+  }
+
+  // The row's tile has `count` rows, from `first` on.
+  void prepare(int row, int tile, int first, int count) const {
     thread_local Scratch scratch;
     const int width = layer_.in_features, depth = layout_.depth;
     const float* x = x_ + int64_t(row) * width;
@@ -104,24 +113,22 @@ class Matmul {
     std::fill(work + width, work + depth, 0.0f);
     const float peak =
         layer_.format == Format::kFloat ? 0 : rotate(x, layout_.factors, depth, work);
-    const int first = first_row(tile), count = first_row(tile + 1) - first;
     if (groups_) {
       scales_[row] = ScaledGroup::put(work, depth, peak, row - first, groups_of(tile));
       return;
     }
     scales_[row] = codes_ ? quantize(work, depth, peak, codes_ + int64_t(row) * depth) : 1;
-    if (!lanes_) return;
-    const uint8_t* codes = codes_ + int64_t(row) * depth;
-    lanes_[row] = longest_lane(codes, depth);
-    interleave(codes, depth, row - first, count, interleaved_ + int64_t(first) * depth);
+    if (short_rows_) short_rows_of(tile).put(codes_ + int64_t(row) * depth, row - first, count);
   }
+
+  int passes() const { return widens_ + tiles_; }                        // Over each panel.
+  int advances() const { return layout_.depth / Lookahead::kChannels; }  // In each pass.
 
   // Memory stays busy all the while: a lone pass over a panel streams, and several share the next.
   Lookahead lookahead(int index, int pass) const {
-    const int advances = layout_.depth / Lookahead::kChannels, passes = widens_ + tiles_;
-    const int lines = ceil_div(layout_.panel_bytes - sizeof(Panel), kCacheLine * advances * passes);
-    if (passes == 1) return {layout_.panel(index).weights() + kStreamAhead, lines};
-    const int64_t offset = int64_t(pass) * lines * advances * kCacheLine;
+    const int lines = lines_ahead_;
+    if (passes() == 1) return {layout_.panel(index).weights() + kStreamAhead, lines};
+    const int64_t offset = int64_t(pass) * lines * advances() * kCacheLine;
     return {layout_.panel(index + 1).weights() + offset, offset < layout_.panel_bytes ? lines : 0};
   }
 
@@ -137,11 +144,11 @@ class Matmul {
       int8 = widened;
     }
     std::optional<ShortPanel> shorts;
-    if (lanes_) shorts.emplace(panel, int8, depth);
+    if (short_rows_) shorts.emplace(panel, int8, depth);
     std::optional<MatrixUnit> matrix;
     if (tile_ == Tile::kMatrix) matrix.emplace();
-    for (int tile = first; tile < last; ++tile) {
-      const int row = first_row(tile), count = first_row(tile + 1) - row;
+    for (int tile = first, row = first_row(first), count; tile < last; ++tile, row += count) {
+      count = first_row(tile + 1) - row;
       const int64_t at = int64_t(row) * depth;
       const Lookahead ahead = lookahead(index, widens_ + tile);
       fetch_outputs(index, row, count);
@@ -151,9 +158,9 @@ class Matmul {
       } else if (tile_ == Tile::kInt4) {
         with_constant<kInt4TileRows>(
             count, [&](auto n) { int4_tile<n>(codes_ + at, depth, panel, ahead, sums); });
-      } else if (shorts && shorts->fits(lanes_ + row, count)) {
-        with_constant<kTileRows>(count,
-                                 [&](auto n) { shorts->tile<n>(interleaved_ + at, ahead, sums); });
+      } else if (shorts && shorts->fits(short_rows_of(tile))) {
+        with_constant<kTileRows>(
+            count, [&](auto n) { shorts->tile<n>(short_rows_of(tile), ahead, sums); });
       } else {
         with_constant<kTileRows>(count, [&](auto n) {
           if (groups_) return ScaledGroup::tile<n>(groups_of(tile), depth, panel, ahead, sums);
@@ -245,14 +252,13 @@ class Matmul {
   const Tile tile_;
   const bool widens_;  // Each int4 panel, to int8.
   const int tiles_;
+  const int lines_ahead_;  // That each advance fetches.
   // The prepared rows are in one of these three.
   ScaledGroup* groups_ = nullptr;
   uint8_t* codes_ = nullptr;
   float* floats_ = nullptr;
   float* scales_;
-  // If sums may be short: each row's longest_lane, and the codes again, interleaved.
-  float* lanes_ = nullptr;
-  uint8_t* interleaved_ = nullptr;
+  uint8_t* short_rows_ = nullptr;  // The codes again, if sums may be short.
 };
 
 // Notes that this layer has run, and returns the one that followed it last time, if any.

@@ -7,7 +7,7 @@
 // a tile that fails takes int8_tile. Both are exact, so no result depends on the choice.
 //
 // A lane takes two channels from each of kStripes stripes of the row. An outlier fills only its own
-// group of 64 channels, so it lengthens no lane by much, and about 96% of real tiles pass.
+// group of 64 channels, so it lengthens no lane by much, and nearly all real tiles pass.
 //
 // int4 has a tile of its own here, since its sums are always short.
 #pragma once
@@ -24,33 +24,62 @@ namespace warmserve {
 #if defined(WARMSERVE_SHORT_SUMS)
 
 constexpr int kStripes = 8;
+constexpr int kLaneProducts = 2 * kStripes;
 
-// The squared length of the longest lane in a row of activations.
-inline float longest_lane(const uint8_t* codes, int depth) {
-  const int stripe = depth / kStripes;
-  __m128i longest = {};
-  for (int at = 0; at < stripe; at += 8) {
-    __m128i squares = {};
-    UNROLL for (int s = 0; s < kStripes; ++s) {
-      const __m128i bytes = _mm_loadu_si64(codes + s * stripe + at);
-      const __m128i size = _mm_abs_epi8(_mm_sub_epi8(bytes, _mm_set1_epi8(kActivationOffset)));
-      squares = _mm_add_epi16(squares, _mm_maddubs_epi16(size, size));
-    }
-    longest = _mm_max_epu16(longest, squares);
-  }
-  return uint16_t(~_mm_cvtsi128_si32(_mm_minpos_epu16(~_mm_move_epi64(longest))));
+// Of signed bytes, summed in pairs that are unsigned. Only negated do two of -128 fit on the way.
+inline __m256i squares(__m256i bytes) {
+  const __m256i sizes = _mm256_abs_epi8(bytes);
+  return _mm256_abs_epi16(_mm256_maddubs_epi16(sizes, _mm256_sub_epi8(__m256i{}, sizes)));
 }
 
-// Copies a row into its tile of `rows`, in the order that the tile reads: [quad][stripe][row][4].
-inline void interleave(const uint8_t* codes, int depth, int row, int rows, uint8_t* tile) {
-  const int stripe = depth / kStripes;
-  tile += 4 * row;
-  for (int at = 0; at < stripe; at += 4) {
-    UNROLL for (int s = 0; s < kStripes; ++s, tile += 4 * rows) {
-      std::memcpy(tile, codes + s * stripe + at, 4);
-    }
+// A tile's rows, in the order in which it reads them, and the squared lengths of their lanes.
+class ShortRows {
+ public:
+  static int64_t bytes(int depth) {
+    return round_up(lanes_at(depth) + lanes_bytes(depth), kCacheLine);
   }
-}
+
+  ShortRows(uint8_t* memory, int depth) : memory_(memory), depth_(depth) {}
+
+  // [quad][row][stripe][4]
+  const uint8_t* codes() const { return memory_; }
+  // [quad][2]: of each lane, the longest among the rows. Last comes the longest of all.
+  float* lanes() const { return reinterpret_cast<float*>(memory_ + lanes_at(depth_)); }
+  float longest() const { return lanes()[depth_ / kLaneProducts]; }
+
+  // Rows come in order.
+  void put(const uint8_t* row_codes, int row, int rows) const {
+    const int stripe = depth_ / kStripes;
+    auto* to = reinterpret_cast<__m256*>(memory_) + row;
+    float* lane = lanes();
+    __m128 longest = {};
+    for (int at = 0; at < stripe; at += 8, to += 2 * rows, lane += 4) {
+      const auto two_quads = [=](int s) { return load_as<int64_t>(row_codes + s * stripe + at); };
+      const __m256i a = {two_quads(0), two_quads(1), two_quads(4), two_quads(5)};
+      const __m256i b = {two_quads(2), two_quads(3), two_quads(6), two_quads(7)};
+      to[0] = _mm256_shuffle_ps(__m256(a), __m256(b), 0b10001000);
+      to[rows] = _mm256_shuffle_ps(__m256(a), __m256(b), 0b11011101);
+
+      const __m256i offset = _mm256_set1_epi8(kActivationOffset);
+      const __m256i both = _mm256_add_epi16(squares(_mm256_sub_epi8(a, offset)),
+                                            squares(_mm256_sub_epi8(b, offset)));
+      __m128i sum = _mm_add_epi16(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+      sum = _mm_add_epi16(sum, _mm_unpackhi_epi64(sum, sum));
+      __m128 lengths = _mm_cvtepi32_ps(_mm_cvtepu16_epi32(sum));
+      if (row) lengths = _mm_max_ps(lengths, _mm_load_ps(lane));
+      _mm_store_ps(lane, lengths);
+      longest = _mm_max_ps(longest, lengths);
+    }
+    *lane = max_of(_mm256_set_m128(longest, longest));
+  }
+
+ private:
+  static int64_t lanes_at(int depth) { return int64_t(kTileRows) * depth; }
+  static int64_t lanes_bytes(int depth) { return (depth / kLaneProducts + 1) * sizeof(float); }
+
+  uint8_t* const memory_;
+  const int depth_;
+};
 
 class ShortPanel {
  public:
@@ -71,14 +100,21 @@ class ShortPanel {
     }
   }
 
-  // `lanes` holds the longest_lane of each row.
-  bool fits(const float* lanes, int rows) const {
-    return double(*std::max_element(lanes, lanes + rows)) * longest_lane_ < 0x1p30;
+  // The longest lanes of the two seldom meet, so if those are too long, it looks at each pair.
+  bool fits(ShortRows rows) {
+    constexpr float kLimit = 0x1p30f;  // A product that is rounded to below this was below it.
+    if (rows.longest() * longest_lane_ < kLimit) return true;
+    if (!lanes_) lanes_ = measure_lanes();
+    __m128 most = {};
+    for (int at = 0; at < depth_ / kLaneProducts; at += 4) {
+      most = _mm_max_ps(most, _mm_load_ps(rows.lanes() + at) * _mm_load_ps(lanes_ + at));
+    }
+    return max_of(_mm256_set_m128(most, most)) < kLimit;
   }
 
-  // `x` is interleaved.
   template <int kRows>
-  [[gnu::noinline]] void tile(const uint8_t* x, Lookahead ahead, Sums* out) const {
+  [[gnu::noinline]] void tile(ShortRows rows, Lookahead ahead, Sums* out) const {
+    const uint8_t* x = rows.codes();
     const int64_t stripe = int64_t(depth_) / kStripes * kPanelWidth;
     const uint8_t* weights = weights_;
     const Shorts* start = starts_;
@@ -95,13 +131,14 @@ class ShortPanel {
         Ints w[kTileVectors];
         UNROLL for (int v = 0; v < kTileVectors; ++v) w[v] =
             load_as<Ints>(weights + s * stripe + v * sizeof(Ints));
-        UNROLL for (int r = 0; r < kRows; ++r, x += 4) {
-          const Ints activations = load_as<int32_t>(x) + Ints{};
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const Ints activations = load_as<int32_t>(x + 4 * (r * kStripes + s)) + Ints{};
           UNROLL for (int v = 0; v < kTileVectors; ++v) {
             sums[r][v] = dot2(sums[r][v], activations, w[v]);
           }
         }
       }
+      x += 4 * kRows * kStripes;
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kTileVectors; ++v) {
           keep(totals[r][v], totals[r][v] + widen(sums[r][v]));
@@ -114,10 +151,35 @@ class ShortPanel {
   }
 
  private:
+  // As ShortRows::lanes, among the panel's columns.
+  const float* measure_lanes() const {
+    thread_local Scratch scratch;
+    float* lanes = scratch.reserve<float>(depth_ / kLaneProducts);
+    const int64_t stripe = int64_t(depth_) / kStripes * kPanelWidth;
+    for (int64_t at = 0, lane = 0; at < stripe; at += kQuadBytes, lane += 2) {
+      Floats first = {}, second = {};
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        Ints low = {}, high = {};
+        UNROLL for (int s = 0; s < kStripes; ++s) {
+          const auto pairs =
+              Ints(squares(load_as<__m256i>(weights_ + s * stripe + at + v * sizeof(Ints))));
+          low += pairs & 0xffff;
+          high += Ints(_mm256_srli_epi32(__m256i(pairs), 16));
+        }
+        first = max(first, to_floats(low));
+        second = max(second, to_floats(high));
+      }
+      lanes[lane] = max_of(first);
+      lanes[lane + 1] = max_of(second);
+    }
+    return lanes;
+  }
+
   const uint8_t* const weights_;
   const int depth_;
   const float longest_lane_;
   Shorts* starts_;  // Each lane starts from minus what kActivationOffset will add to it.
+  const float* lanes_ = nullptr;
 };
 
 // The sum of a group's 32 bytes, in every lane.
@@ -164,14 +226,17 @@ template <int kRows>
 // Elsewhere one instruction multiplies and widens, and there is nothing to gain.
 constexpr int kStripes = 0;
 
-inline float longest_lane(const uint8_t*, int) { return 0; }
-inline void interleave(const uint8_t*, int, int, int, uint8_t*) {}
+struct ShortRows {
+  static int64_t bytes(int) { return 0; }
+  ShortRows(uint8_t*, int) {}
+  void put(const uint8_t*, int, int) const {}
+};
 
 struct ShortPanel {
   ShortPanel(const Panel&, const uint8_t*, int) {}
-  bool fits(const float*, int) const { return false; }
+  bool fits(ShortRows) { return false; }
   template <int kRows>
-  void tile(const uint8_t*, Lookahead, Sums*) const {}
+  void tile(ShortRows, Lookahead, Sums*) const {}
 };
 
 #endif
