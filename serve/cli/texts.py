@@ -32,7 +32,7 @@ def read_texts(path: Path) -> list[str]:
 
 
 def _lines(content: str) -> list[str]:
-    return content.split("\n")
+    return [line.rstrip() for line in content.split("\n")]
 
 
 def _json(content: str) -> list[str]:
@@ -50,9 +50,10 @@ def _json(content: str) -> list[str]:
 
 def _text(where: str, record: Any) -> str:
     match record:
-        case str(text) | {"text": str(text)}:
+        # Left out, a blank one would shift the indices of all that follow.
+        case str(text) | {"text": str(text)} if text.strip():
             return text
-    raise ValueError(f'{where} must be a string, or an object with a "text"')
+    raise ValueError(f'{where} must be a string, or an object with a "text", and not blank')
 
 
 def _table(content: str) -> list[str]:

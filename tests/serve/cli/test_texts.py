@@ -12,7 +12,7 @@ TEXTS = ["café, s'il vous plaît", "a dog"]
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.txt", "{0}\r\n\r\n{1}\r\n"),
+        ("a.txt", "{0} \r\n\r\n{1}\r\n"),
         ("a.JSON", '[\n"{0}",\n{{"text": "{1}"}}\n]'),
         ("a.jsonl", '{{"id": 1, "text": "{0}"}}\n\n"{1}"\n'),
         ("a.csv", 'id,Text\r\n1,"{0}"\r\n,\r\n2,{1}\r\n'),
@@ -32,6 +32,7 @@ def test_each_form_gives_the_same_texts(tmp_path, name, content, encoding):
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
         ("a.jsonl", b'"a"\n{"text": "b"\n', "line 2 is not JSON"),
         ("a.json", b'["a", {"body": "b"}]', "item 2 must be a string"),
+        ("a.json", b'["a", ""]', "item 2 .* not blank"),
         ("a.csv", b"id,body\n1,a\n", "no column text"),
         ("a.csv", b"id,text\n1,a, b\n", "line 2 has more cells"),
         ("absent.txt", None, "No such file"),
