@@ -67,6 +67,7 @@ def dual(folder, family="clip", **text):
     _save(transformers.AutoModel.from_config, made, folder, 0)
     tokenizer.model_max_length = 32
     tokenizer.save_pretrained(folder)
+    edit(folder, "tokenizer_config.json", model_input_names=["input_ids"])
     square = {"height": 32, "width": 32}
     sizes = (
         {"size": {"shortest_edge": 32}, "crop_size": square}

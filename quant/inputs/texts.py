@@ -55,6 +55,11 @@ def read_text_format(
         filler = Tokenizer(files).token_id(files.special_tokens.get("pad_token", ""))
         if filler is None or settings.get("padding_side") == "left":
             raise ModelError(f"{source.name} needs a pad_token, and padding_side must be right.")
+        if "attention_mask" in settings.get("model_input_names", ["attention_mask"]):
+            raise ModelError(
+                f"{source.name} masks its padding, which is not supported. As SigLIP was trained, "
+                'tokenizer_config.json has "model_input_names": ["input_ids"].'
+            )
         padding = longest, filler
     has_segments = files.has_segments and segments > 1
     prompts = pipeline.prompts, pipeline.default_prompt, pipeline.pools_prompt
@@ -85,6 +90,7 @@ class TextEncoding:
         """`limit` counts special tokens too. A longer text loses tokens on the side `cut`."""
         self._tokenizer, self._format = tokenizer, format
         self._limit, self._prompt, self._cut = limit, prompt, cut
+        self._known: dict[str, list[int]] = {}  # A query is in each of its pairs.
         self._first_pooled = 0
         if prompt and not format.pools_prompt:
             before, _ = tokenizer.single_template
@@ -113,8 +119,8 @@ class TextEncoding:
     def _tokenize(self, texts: Iterable[str]) -> dict[str, list[int]]:
         """Each distinct text's tokens, or more of them than the limit keeps."""
         enough = self._limit + _DOUBTFUL_TOKENS
-        known: dict[str, list[int]] = {}
-        pending, size = list(dict.fromkeys(texts)), enough * _CHARACTERS_PER_TOKEN
+        known, size = self._known, enough * _CHARACTERS_PER_TOKEN
+        pending = [text for text in dict.fromkeys(texts) if text not in known]
         while pending:
             at_once = max(1, _BATCH_CHARACTERS // size)
             for start in range(0, len(pending), at_once):

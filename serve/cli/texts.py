@@ -71,7 +71,10 @@ def _table(content: str) -> list[str]:
             raise ValueError(
                 f"line {reader.line_num} has more cells than the first. Quote its text"
             )
-        texts += row[column : column + 1]
+        text = "".join(row[column : column + 1])
+        if not text.strip() and "".join(row).strip():
+            raise ValueError(f"line {reader.line_num} has a blank text")
+        texts.append(text)
     return texts
 
 

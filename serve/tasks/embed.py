@@ -35,6 +35,7 @@ def check_dimensions(task: Embed, dimensions: int | None) -> None:
 
 def shaped(task: Embed, vectors: Array, normalize: bool, dimensions: int | None) -> Array:
     """The model's vectors, as `embed` returns them."""
-    rescale = (dimensions or task.width) < task.width if task.normalized else normalize
+    # A model's own `truncate_dim` leaves its vectors shorter than 1, as in sentence-transformers.
+    rescale = normalize or (task.normalized and dimensions is not None)
     vectors = vectors[:, :dimensions]
     return unit_vectors(vectors) if rescale else np.ascontiguousarray(vectors)

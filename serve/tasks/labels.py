@@ -9,7 +9,7 @@ from serve.engines.cards import Classify, Embed
 from serve.engines.messages import Array
 from serve.tasks.context import Context
 from serve.tasks.texts import TextOptions, text_rows
-from serve.tasks.validation import InvalidField, brief, check_count
+from serve.tasks.validation import ContextLengthExceeded, InvalidField, brief, check_count
 
 MAX_LABELS = 4096
 MAX_LABEL_CHARACTERS = 1024
@@ -39,7 +39,11 @@ async def _label_vectors(call: Context, labels: Sequence[str], template: str | N
     call.series.label_cache_misses.inc(len(places))
     if places:
         new = {n: text for text, n in places.items()}
-        rows, _ = await text_rows(call, "labels", new, TextOptions())
+        try:  # Cut, two labels might read the same.
+            rows, _ = await text_rows(call, "labels", new, TextOptions(truncate=False))
+        except ContextLengthExceeded as error:
+            problem = f"has more than {call.card.max_context} tokens with its template"
+            raise ContextLengthExceeded(error.field, problem) from None
         vectors = (row[task.position] for row in await call.encode(rows))
         known.update(zip(places, vectors, strict=True))
     _remember(cache, known)

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from quant.inputs.texts import Encoded, Pair, Text, TextEncoding
-from quant.inputs.tokenizer import Side
-from serve.engines.cards import EncoderInput
+from quant.inputs.tokenizer import Side, Tokenizer
+from serve.engines.buckets import fill
+from serve.engines.cards import Card, Classify, EncoderInput, ImageInput
 from serve.engines.messages import Row
 from serve.tasks.context import Context
 from serve.tasks.validation import (
@@ -18,6 +20,7 @@ from serve.tasks.validation import (
 )
 
 MAX_CHARACTERS = 2_000_000  # Of one text.
+_JOB_CHARACTERS = 1 << 18
 _TOKEN_BYTES = 48  # In a list, and in its row.
 
 
@@ -42,13 +45,16 @@ async def text_rows(
     most_tokens = sum(min(limit, len(prompt) + 4 * _length(text)) for text in texts.values())
     call.reserve(size=_TOKEN_BYTES * most_tokens, what="its tokens")
 
-    def encode() -> list[Encoded]:
-        for n, text in texts.items():
-            _check(f"{field}[{n}]", text, model, options)
+    def encode(some: list[tuple[int, Text]]) -> list[Encoded]:
+        for n, text in some:
+            _check(f"{field}[{n}]", text, call.card, tokenizer, options)
         with blaming(field):
-            return encoding.encode(list(texts.values()), options.max_second_tokens)
+            return encoding.encode([text for _, text in some], options.max_second_tokens)
 
-    results = await call.decode(encode)
+    # Some at a time, so that other requests get their turn and a cancelled one stops.
+    numbered, results = list(texts.items()), list[Encoded]()
+    for span, _ in fill([1 + _length(text) for text in texts.values()], _JOB_CHARACTERS):
+        results += await call.decode(partial(encode, numbered[span]))
     for n, result in zip(texts, results, strict=True):
         if result.was_cut and not options.truncate:
             raise ContextLengthExceeded(
@@ -90,7 +96,10 @@ def _length(text: Text) -> int:
     return sum(map(len, text)) if isinstance(text, Pair) else len(text)
 
 
-def _check(field: str, text: Text, model: EncoderInput, options: TextOptions) -> None:
+def _check(field: str, text: Text, card: Card, tokenizer: Tokenizer, options: TextOptions) -> None:
+    model = card[EncoderInput]
+    if isinstance(text, Pair) and ImageInput in card:
+        raise InvalidField(field, "is a pair, and this model reads one text at a time")
     if isinstance(text, str | Pair):
         check_count(field, _length(text), "characters", MAX_CHARACTERS)
         return
@@ -98,6 +107,11 @@ def _check(field: str, text: Text, model: EncoderInput, options: TextOptions) ->
         raise InvalidField(field, "is empty")
     if options.prompt_name is not None:
         raise InvalidField(field, "is token ids, which take no prompt_name. Send the text")
+    separators = set(tokenizer.pair_template[1])
+    if Classify in card and model.format.has_segments and not separators.isdisjoint(text[:-1]):
+        raise InvalidField(
+            field, "is the ids of a pair, which tell no segments. Send its two texts"
+        )
     try:
         check_token_ids(field, text, model.vocab_size)
     except InvalidField as error:

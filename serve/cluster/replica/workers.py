@@ -8,15 +8,16 @@ import queue
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from serve.cluster.clock import clock
 from serve.cluster.messages import BatchRan, ReplicaLost, merge_update
 from serve.cluster.replica.journal import Journal
 from serve.cluster.threads import drain
 from serve.cluster.transport.calls import BatchResult
-from serve.engines.messages import Row, TextLoad, TextRequest, TextUpdate
+from serve.engines.messages import Array, Row, TextLoad, TextRequest, TextUpdate
 from serve.errors import DeadlineExceeded, ServeError
 
 if TYPE_CHECKING:
@@ -108,6 +109,7 @@ class TextWorker:
         self._streams: dict[str, _Outbox] = {}
         self._silent: set[str] = set()  # Streams that have had no update yet.
         self._expired: deque[str] = deque(maxlen=1024)
+        self._pixels = WeakValueDictionary[bytes, Array]()  # By their digests.
         engine.constraints.on_prepared = self._wake
 
     @property
@@ -120,10 +122,18 @@ class TextWorker:
             for request in requests:
                 self._streams[request.id] = outbox
                 self._silent.add(request.id)
-            self._inbox += requests
+            self._inbox += map(self._with_shared_pixels, requests)
             for id in cancels:
                 outbox.updates.pop(id, None)
             self._cancel(cancels)
+
+    def _with_shared_pixels(self, request: TextRequest) -> TextRequest:
+        """Each of a prompt's choices brings a copy of its tiles, which are counted only once."""
+        if not request.tiles:
+            return request
+        kept = self._pixels.setdefault
+        tiles = (replace(each, pixels=kept(each.digest, each.pixels)) for each in request.tiles)
+        return replace(request, tiles=tuple(tiles))
 
     def poll(self, session: str) -> list[TextUpdate]:
         """Wait until updates are due, and take them. Empty after `POLL_SECONDS` of none."""

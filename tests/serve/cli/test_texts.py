@@ -35,6 +35,7 @@ def test_each_form_gives_the_same_texts(tmp_path, name, content, encoding):
         ("a.json", b'["a", ""]', "item 2 .* not blank"),
         ("a.csv", b"id,body\n1,a\n", "no column text"),
         ("a.csv", b"id,text\n1,a, b\n", "line 2 has more cells"),
+        ("a.csv", b"id,text\n1,a\n2,\n", "line 3 has a blank text"),
         ("absent.txt", None, "No such file"),
     ],
 )

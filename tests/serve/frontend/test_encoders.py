@@ -215,3 +215,23 @@ def test_bad_requests_are_refused_clearly(stack, route, changes, message):
     status, reply = post(stack, f"/v1/{route}", GOOD[route] | changes)
     assert status == 400
     assert message in reply["error"]["message"]
+
+
+def test_what_would_be_read_only_in_part_is_refused(stack, embedder):
+    zero_shot = {"model": "clip", "labels": ["cat", "dog"]}
+    pair_ids = embedder.tokenizer("the cat", "a dog").input_ids
+    for body, message in [
+        (zero_shot | {"input": [["cat", "dog"]]}, "input[0]: is a pair"),
+        (
+            zero_shot | {"input": IMAGE, "hypothesis_template": "x " * 40 + "{}"},
+            "labels[0]: has more",
+        ),
+        ({"model": "reranker", "input": [pair_ids]}, "input[0]: is the ids of a pair"),
+    ]:
+        status, reply = post(stack, "/v1/classify", body)
+        assert (status, reply["error"]["message"][: len(message)]) == (400, message)
+
+
+def test_texts_that_are_tokenized_in_turns_keep_their_order(stack, stack_api):
+    padded = [text + " " * 200_000 for text in TEXTS]
+    np.testing.assert_array_equal(embed(stack_api, padded), embed(stack_api, TEXTS))

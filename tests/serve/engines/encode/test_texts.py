@@ -19,6 +19,7 @@ from quant.sources.source import Source
 from quant.tools.quantize import write_checkpoint
 from serve.engines.cards import Classify, Embed, EncoderInput, Rerank
 from serve.tasks.classify import class_scores
+from serve.tasks.embed import shaped
 from tests import tiny, tiny_encoders
 from tests.serve.engines.helpers import of_type, warmed
 
@@ -252,3 +253,20 @@ def test_minilm(cache_dir):
     assert engine.card.max_context == 256
     expected = SentenceTransformer(name, device="cpu").encode(SENTENCES)
     assert (outputs(engine, SENTENCES) * expected).sum(1).min() > 0.995
+
+
+def test_a_siglip_that_masks_its_padding_is_refused(tmp_path, load):
+    folder = tiny_encoders.dual(tmp_path, "siglip")
+    with pytest.raises(ModelError, match="masks its padding"):
+        load(tiny.edit(folder, "tokenizer_config.json", model_input_names=...))
+
+
+def test_normalize_applies_after_a_models_own_cut(copy, load):
+    engine = load(tiny.edit(copy, "config_sentence_transformers.json", truncate_dim=16))
+    for normalize, dimensions, is_unit in (
+        (False, None, False),
+        (True, None, True),
+        (False, 16, True),
+    ):
+        vectors = shaped(engine.card[Embed], outputs(engine, TEXTS), normalize, dimensions)
+        assert np.allclose(np.linalg.norm(vectors, axis=1), 1) == is_unit
