@@ -5,6 +5,7 @@ import torch
 from quant.errors import ModelError
 from quant.events import Padded, Recompiled
 from serve.engines.cards import Card, Infer, TensorInput, TensorSpec
+from serve.engines.encode.module import ModuleModel
 from serve.errors import InvalidArgument, ServeError
 from tests.serve.engines.helpers import Scorer, of_type, warmed
 
@@ -58,7 +59,7 @@ def test_a_row_that_breaks_the_module_fails_alone_and_leaves_no_trace(scorer):
 
 def test_no_row_is_blamed_when_the_module_fails_on_anything(scorer, monkeypatch):
     engine, _ = scorer
-    monkeypatch.setattr(engine._model, "forward", lambda *inputs: 1 / 0)
+    monkeypatch.setattr(ModuleModel, "forward", lambda *inputs: 1 / 0)
     results = engine.run(rows(1, 2))
     assert [type(result) for result in results] == [ServeError] * 2
     assert "ZeroDivisionError" in str(results[0])
