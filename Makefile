@@ -8,7 +8,7 @@ LOWEST_TESTS ?= tests/loadtest tests/serve/cli tests/serve/frontend \
 	$(addprefix tests/quant/test_,checkpoint.py files.py images.py source.py tokenizer.py)
 CPP := $(shell find quant tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test test-deploy test-lowest lint format stubs peers
+.PHONY: install demo test test-quant test-serve test-deploy test-lowest lint format stubs peers
 
 install: $(INSTALLED)
 
@@ -20,8 +20,15 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/python scripts/demo.py
 
+# Side by side, since one half mostly compiles and the other mostly waits for servers.
 test: install
-	$(BIN)/pytest -q --ignore=tests/deploy
+	$(MAKE) --jobs=2 --keep-going --output-sync test-quant test-serve
+
+test-quant: install
+	$(BIN)/pytest -q tests/quant
+
+test-serve: install
+	$(BIN)/pytest -q --ignore=tests/deploy --ignore=tests/quant
 
 # Needs the tools of scripts/install_deploy_tools.sh. CRDS names a folder of CRD schemas.
 test-deploy: install
