@@ -1,6 +1,7 @@
 """A compiled model: a call runs at once if its bucket is warm, and else as `on_unwarmed` says."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from quant.disk.sealed import SealedFolder
 from quant.errors import UnwarmedShapeError
-from quant.events import Emit, Unwarmed
+from quant.events import Emit, Padded, Unwarmed
 from quant.ops import Backend
 from quant.options import OnUnwarmed
 
@@ -62,6 +63,13 @@ class Graphs(ABC):
             if action == "eager":
                 return self.eager(*inputs)
         return self._warm_and_run(inputs)
+
+    def padded(self, count: int) -> int:
+        """The rows of a call that has `count` live ones. Any padding is reported."""
+        rows = self._buckets[bisect_left(self._buckets, count)] if self.needs_padding else count
+        if rows > count:
+            self._compilation.emit(Padded(rows - count))
+        return rows
 
     @torch.inference_mode()
     def eager(self, *inputs: Tensor) -> Any:

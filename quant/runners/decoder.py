@@ -1,6 +1,5 @@
 """A language model with its KV cache, compiled for each bucket of token counts."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant.events import Padded
 from quant.execute.loading import load
 from quant.execute.runtime import Runtime
 from quant.models.decoder import Embedding, Head, layer_ranges
@@ -62,7 +60,7 @@ class DecoderRunner:
         self.token_buckets = buckets_up_to(max_tokens)
         # Prompt log-probabilities need many rows even where few sequences run.
         self.head_buckets = buckets_up_to(min(max_tokens, max(max_sequences, 16), _MOST_HEAD_ROWS))
-        self._emit, self._device, self._dtype = runtime.emit, runtime.device, runtime.backend.dtype
+        self._device, self._dtype = runtime.device, runtime.backend.dtype
         with load(source, runtime) as (parts, cache):
             self._embed = Embedding(config, parts)
             head = Head(config, parts, self._embed.table)
@@ -127,7 +125,7 @@ class DecoderRunner:
             longest = max((chunk.start + len(chunk.tokens) for chunk in chunks), default=0)
             used = np.s_[:, : len(chunks), : -(-longest // BLOCK_SIZE)]
             self._device_tables[used].copy_(torch.from_numpy(self._tables[used]))
-        bucket = self._bucket(self.token_buckets, count)
+        bucket = self._body.padded(count)
         hidden = self._step(bucket, placed)
         return hidden if len(wanted) == bucket else hidden[torch.tensor(wanted, dtype=torch.int64)]
 
@@ -135,7 +133,7 @@ class DecoderRunner:
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> float32 [rows, vocab], for at most `head_buckets[-1]` rows."""
         rows = len(hidden)
-        bucket = self._bucket(self.head_buckets, rows)
+        bucket = self._head.padded(rows)
         if bucket == rows:
             return self._head(hidden)
         return self._head(F.pad(hidden, (0, 0, 0, bucket - rows)))[:rows]
@@ -150,9 +148,3 @@ class DecoderRunner:
         for first, rows in features:
             x[first : first + len(rows)] = rows
         return self._body(x, positions, *rest)
-
-    def _bucket(self, buckets: tuple[int, ...], count: int) -> int:
-        bucket = buckets[bisect_left(buckets, count)] if self.needs_padding else count
-        if bucket > count:
-            self._emit(Padded(bucket - count))
-        return bucket

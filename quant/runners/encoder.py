@@ -1,6 +1,5 @@
 """A model that reads whole texts, compiled for each bucket of token counts."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -8,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant.events import Padded
 from quant.execute.loading import load
 from quant.execute.runtime import Runtime
 from quant.inputs.texts import Tokens
@@ -86,7 +84,10 @@ class EncoderRunner:
         """How many tokens each has, and its inputs."""
         total = len(packed.ids)
         if isinstance(self.config, EncoderConfig):
-            rows, inputs = self._rows(total), packed.encoder_inputs(self.config.padding_token)
+            rows, inputs = (
+                self._body.padded(total),
+                packed.encoder_inputs(self.config.padding_token),
+            )
             yield total, [as_tensor(values, rows) for values in inputs]
             return
         tables = self._block_tables(packed.lengths)
@@ -95,7 +96,7 @@ class EncoderRunner:
         )
         for at in range(0, total, self.buckets[-1]):
             count = min(self.buckets[-1], total - at)
-            rows = self._rows(count)
+            rows = self._body.padded(count)
             flat = [as_tensor(each[at : at + count], rows) for each in (packed.ids, packed.places)]
             yield count, [*flat, as_tensor((starts - at).clip(0, count), len(starts)), tables]
 
@@ -104,14 +105,6 @@ class EncoderRunner:
         counts, columns = -(-lengths // BLOCK_SIZE), np.arange(self._table_width)
         tables = ((counts.cumsum() - counts)[:, None] + columns) * (columns < counts[:, None])
         return as_tensor(tables, self.max_texts)[None]
-
-    def _rows(self, count: int) -> int:
-        if not self._body.needs_padding:
-            return count
-        bucket = self.buckets[bisect_left(self.buckets, count)]
-        if bucket > count:
-            self._runtime.emit(Padded(bucket - count))
-        return bucket
 
     def _read_out(self, pooled: Tensor) -> Tensor:
         if self._dense is None:
